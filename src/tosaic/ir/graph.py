@@ -1,0 +1,149 @@
+"""Operators, nodes and graphs. A node is its own single result, and is never edited."""
+
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tosaic.ir.origin import Origin, current_origin
+from tosaic.ir.types import DType, Shape, TensorType
+
+
+class Op:
+    """An operator with its attributes. Calling it on nodes makes a node."""
+
+    def infer(self, *inputs: Any, **_: Any) -> TensorType:
+        """The result's type, from each operand's TensorType."""
+        raise NotImplementedError
+
+    def evaluate(self, *inputs: Any, **_: Any) -> Tensor:
+        """The result, from each operand's Tensor."""
+        raise NotImplementedError
+
+    def __call__(self, *inputs: "Node") -> "Node":
+        return Node(self, inputs, self.infer(*(x.type for x in inputs)), current_origin())
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Node:
+    op: Op
+    inputs: tuple["Node", ...]
+    type: TensorType
+    origin: Origin
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def size(self) -> int:
+        return self.type.size
+
+    @property
+    def value(self) -> Tensor | None:
+        """The tensor, if this is a constant."""
+        return self.op.value if isinstance(self.op, Const) else None
+
+    def reading(self, inputs: Iterable["Node"]) -> "Node":
+        """This node with other operands."""
+        inputs = tuple(inputs)
+        return self if inputs == self.inputs else Node(self.op, inputs, self.type, self.origin)
+
+    def typed(self, type: TensorType) -> "Node":
+        return self if type == self.type else Node(self.op, self.inputs, type, self.origin)
+
+    def __repr__(self) -> str:
+        return f"<{type(self.op).__name__} {self.type}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Op):
+    name: str
+    type: TensorType
+
+    def infer(self) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Op):
+    value: Tensor
+    dtype: DType
+
+    def infer(self) -> TensorType:
+        return TensorType(tuple(self.value.shape), self.dtype)
+
+    def evaluate(self) -> Tensor:
+        return self.value
+
+
+def constant(value: Tensor | float | Sequence[float], dtype: DType = DType.FLOAT32) -> Node:
+    return Const(torch.as_tensor(value, dtype=dtype.storage), dtype)()
+
+
+def in_order(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """What `roots` depend on, operands first, leaving out whatever is `known`."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen and node not in known:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((x, False) for x in reversed(node.inputs))
+    return order
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """The inputs, then every live node, operands first."""
+        return in_order(self.inputs + self.outputs)
+
+    @cached_property
+    def readers(self) -> dict[Node, list[Node]]:
+        """For each node, the nodes that read it: once for each operand that it is."""
+        readers: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for operand in node.inputs:
+                readers[operand].append(node)
+        return readers
+
+
+def evaluate(
+    graph: Graph,
+    inputs: Sequence[Tensor],
+    watch: Callable[[Node, Tensor], Tensor] | None = None,
+) -> list[Tensor]:
+    """Runs a graph of either vocabulary. `watch` sees each value, and returns the one to use."""
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    unread = Counter(x for node in graph.nodes for x in node.inputs) + Counter(graph.outputs)
+    for node in graph.nodes:
+        if node not in values:
+            values[node] = node.op.evaluate(*(values[x] for x in node.inputs))
+        if watch:
+            values[node] = watch(node, values[node])
+        for operand in node.inputs:
+            unread[operand] -= 1
+            if not unread[operand]:
+                del values[operand]
+    return [values[node] for node in graph.outputs]

@@ -1,0 +1,61 @@
+"""Where in the user's model a node came from.
+
+New nodes take the current origin, which the front end and the rewrite driver set. So no rule
+passes origins along, and none can lose one.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+
+from tosaic.errors import Obstacle, Unsupported
+
+
+@dataclass(frozen=True)
+class Origin:
+    modules: tuple[tuple[str, str], ...] = ()
+    """The path and class name of each enclosing module, outermost first."""
+    source: str = ""
+    """File, line number and the line's text."""
+    wide: bool = False
+    """Whether this is the interior of a composite, which is kept at 16 bits or more."""
+
+    @property
+    def module(self) -> str:
+        return self.modules[-1][0] if self.modules else ""
+
+    @property
+    def module_type(self) -> str:
+        return self.modules[-1][1] if self.modules else ""
+
+    def __str__(self) -> str:
+        name = self.module or "the model"
+        return f"{name} ({self.module_type})" if self.module_type else name
+
+
+_current: ContextVar[Origin] = ContextVar("origin", default=Origin())  # noqa: B039 - it is frozen
+
+
+def current_origin() -> Origin:
+    return _current.get()
+
+
+@contextmanager
+def located(origin: Origin) -> Iterator[None]:
+    token = _current.set(origin)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def wide(enabled: bool = True) -> AbstractContextManager[None]:
+    """Marks the nodes made inside as the interior of a composite."""
+    return located(replace(current_origin(), wide=enabled))
+
+
+def unsupported(cause: str, fix: str) -> Unsupported:
+    """The error to raise about whatever is being compiled at this moment."""
+    origin = current_origin()
+    return Unsupported([Obstacle(str(origin), origin.source, cause, fix)])

@@ -1,0 +1,146 @@
+"""The one rewrite driver. Rules are pure; order, repetition, origins and dead nodes live here."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+from tosaic.errors import Obstacle, Unsupported
+from tosaic.ir.graph import Graph, Input, Node, Op, in_order
+from tosaic.ir.origin import located
+
+OpT = TypeVar("OpT", bound=Op, covariant=True)
+_MAX_SWEEPS = 200
+
+_Readers = Counter[Op | None]
+"""The operators that read a node; None stands for the graph's caller."""
+
+
+@dataclass(frozen=True)
+class Match(Generic[OpT]):
+    """A node offered to a rule."""
+
+    op: OpT
+    node: Node
+    _readers: dict[Node, _Readers]
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return self.node.inputs
+
+    @property
+    def x(self) -> Node:
+        return self.node.inputs[0]
+
+    def readers(self, node: Node) -> list[Op | None]:
+        return list(self._readers[node].elements())
+
+    def private(self, *nodes: Node) -> bool:
+        """Whether each node has one reader, so that absorbing it repeats no work."""
+        return all(len(self._readers[n]) == 1 == self._readers[n].total() for n in nodes)
+
+
+@dataclass(frozen=True)
+class Rule:
+    kinds: tuple[type[Op], ...]
+    function: Callable[..., Node | None]
+    arguments: tuple[object, ...] = ()
+
+    def given(self, *arguments: object) -> "Rule":
+        """Supplies what the rule takes after its match, such as the target."""
+        return replace(self, arguments=arguments)
+
+
+def rewrite(*kinds: type[Op]) -> Callable[[Callable[..., Node | None]], Rule]:
+    """Declares a rule: a function from a Match to a replacement, or to None."""
+    return lambda function: Rule(kinds, function)
+
+
+def rebuild(graph: Graph, visit: Callable[[Node, tuple[Node, ...]], Node]) -> Graph:
+    """Maps every node once, given its mapped operands, and reports all obstacles together."""
+    mapped: dict[Node, Node] = {}
+    obstacles: list[Obstacle] = []
+    for node in graph.nodes:
+        with located(node.origin):
+            try:
+                mapped[node] = visit(node, tuple(mapped[x] for x in node.inputs))
+            except Unsupported as error:
+                obstacles += error.obstacles
+                mapped[node] = Input("unsupported", node.type)()
+    if obstacles:
+        raise Unsupported(obstacles)
+    return Graph(tuple(mapped[x] for x in graph.inputs), tuple(mapped[x] for x in graph.outputs))
+
+
+def rewrite_graph(
+    graph: Graph, rules: Sequence[Rule], share: Callable[[Op], bool] = lambda op: True
+) -> Graph:
+    """Applies rules until none fires, and merges equal nodes whose operator may be shared."""
+    for _ in range(_MAX_SWEEPS):
+        sweep = _Sweep(graph, rules, share)
+        graph = rebuild(graph, sweep.visit)
+        if not sweep.fired:
+            return graph
+    raise RuntimeError(f"these rules undo each other: {sorted(sweep.fired)}")
+
+
+class _Sweep:
+    """One pass in order, which keeps count of each node's readers as the graph changes."""
+
+    def __init__(self, graph: Graph, rules: Sequence[Rule], share: Callable[[Op], bool]) -> None:
+        self.fired: set[str] = set()
+        self._rules, self._share = rules, share
+        self._rules_by_kind: dict[type[Op], list[Rule]] = {}
+        self._equal: dict[Any, Node] = {}
+        self._readers: dict[Node, _Readers] = {
+            node: Counter(reader.op for reader in readers)
+            for node, readers in graph.readers.items()
+        }
+        for output in graph.outputs:
+            self._readers[output][None] += 1
+
+    def visit(self, old: Node, inputs: tuple[Node, ...]) -> Node:
+        node = old.reading(inputs)
+        self._readers[node] = self._readers.pop(old)
+        while (replacement := self._apply_first_rule(node)) is not None:
+            node = self._substitute(node, replacement)
+        if node.inputs and self._share(node.op):
+            key = (node.op, node.inputs, node.type)
+            twin = self._equal.setdefault(key, node)
+            if twin is not node and twin in self._readers:
+                self.fired.add("sharing")
+                return self._substitute(node, twin)
+        return node
+
+    def _apply_first_rule(self, node: Node) -> Node | None:
+        kind = type(node.op)
+        if kind not in self._rules_by_kind:
+            self._rules_by_kind[kind] = [r for r in self._rules if issubclass(kind, r.kinds)]
+        for rule in self._rules_by_kind[kind]:
+            result = rule.function(Match(node.op, node, self._readers), *rule.arguments)
+            if result is not None and result is not node:
+                name = rule.function.__name__
+                if (result.shape, result.dtype) != (node.shape, node.dtype):
+                    raise TypeError(f"{name} turned {node.type} into {result.type}")
+                self.fired.add(name)
+                return result
+        return None
+
+    def _substitute(self, node: Node, replacement: Node) -> Node:
+        for fresh in in_order([replacement], known=self._readers):
+            self._readers[fresh] = Counter()
+            for operand in fresh.inputs:
+                self._readers[operand][fresh.op] += 1
+        self._readers[replacement].update(self._readers[node])
+        dead = [node]
+        while dead:
+            gone = dead.pop()
+            del self._readers[gone]
+            for operand in gone.inputs:
+                readers = self._readers[operand]
+                readers[gone.op] -= 1
+                if not readers[gone.op]:
+                    del readers[gone.op]
+                if not readers:
+                    dead.append(operand)
+        return replacement

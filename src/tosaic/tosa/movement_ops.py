@@ -1,0 +1,129 @@
+"""TOSA's operators that only move elements. Each keeps its input's scale."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tosaic.ir import DType, Shape, TensorType, with_axis
+from tosaic.tosa.op import Stored, TosaOp, require, stored
+
+
+@dataclass(frozen=True)
+class Identity(TosaOp):
+    opcode = "IDENTITY"
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x
+
+
+@dataclass(frozen=True)
+class Reshape(TosaOp):
+    shape: Shape = stored(Stored.SHAPE)
+    opcode = "RESHAPE"
+
+    def infer(self, x: TensorType) -> TensorType:
+        if math.prod(self.shape) != x.size:
+            raise TypeError(f"{x} cannot take the shape {self.shape}")
+        return x.shaped(self.shape)
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x.reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Transpose(TosaOp):
+    perms: tuple[int, ...]
+    opcode = "TRANSPOSE"
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.shaped([x.shape[axis] for axis in self.perms])
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x.permute(self.perms)
+
+
+@dataclass(frozen=True)
+class Slice(TosaOp):
+    start: Shape = stored(Stored.SHAPE)
+    size: Shape = stored(Stored.SHAPE)
+    opcode = "SLICE"
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.shaped(self.size)
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x[tuple(slice(a, a + n) for a, n in zip(self.start, self.size, strict=True))]
+
+
+@dataclass(frozen=True)
+class Concat(TosaOp):
+    axis: int
+    opcode = "CONCAT"
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        for x in inputs:
+            require(self, x, inputs[0].dtype)
+        length = sum(x.shape[self.axis] for x in inputs)
+        return inputs[0].shaped(with_axis(inputs[0].shape, self.axis, length))
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        return torch.cat(inputs, self.axis)
+
+
+@dataclass(frozen=True)
+class Pad(TosaOp):
+    padding: tuple[int, ...] = stored(Stored.SHAPE)
+    """Before and after, for each axis in turn."""
+    pad_const: float = stored(Stored.LIKE_INPUT)
+    opcode = "PAD"
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.shaped([n + sum(self.padding[2 * i : 2 * i + 2]) for i, n in enumerate(x.shape)])
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        last_first = [n for i in reversed(range(x.dim())) for n in self.padding[2 * i : 2 * i + 2]]
+        return F.pad(x, last_first, value=self.pad_const)
+
+
+@dataclass(frozen=True)
+class Reverse(TosaOp):
+    axis: int
+    opcode = "REVERSE"
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x.flip(self.axis)
+
+
+@dataclass(frozen=True)
+class Tile(TosaOp):
+    multiples: Shape = stored(Stored.SHAPE)
+    opcode = "TILE"
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.shaped([n * times for n, times in zip(x.shape, self.multiples, strict=True)])
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x.repeat(self.multiples)
+
+
+@dataclass(frozen=True)
+class Gather(TosaOp):
+    """Rows of values[N, K, C], at indices[N, W]."""
+
+    opcode = "GATHER"
+
+    def infer(self, values: TensorType, indices: TensorType) -> TensorType:
+        require(self, indices, DType.INT32)
+        return values.shaped((*indices.shape, values.shape[2]))
+
+    def evaluate(self, values: Tensor, indices: Tensor) -> Tensor:
+        return values.gather(1, indices.long()[..., None].expand(-1, -1, values.shape[2]))

@@ -1,0 +1,48 @@
+"""How a TOSA operator is declared, so that one writer and one reader serve them all.
+
+TOSA 1.0 passes zero points, multipliers and shapes as constant operands. Here they are fields,
+marked with how they are stored. Every other field is an attribute of the same name.
+"""
+
+from dataclasses import field
+from enum import Enum
+from typing import Any
+
+from tosaic.ir import DType, Op, TensorType
+
+
+class Stored(Enum):
+    """Where a field goes in the file, if it is not an attribute."""
+
+    SHAPE = "a CONST_SHAPE operand"
+    LIKE_INPUT = "a constant operand of the first input's type"
+    LIKE_SECOND = "a constant operand of the second input's type"
+    LIKE_RESULT = "a constant operand of the result's type"
+    INT8 = "an int8 constant operand"
+    MULTIPLIER = "an int32 constant operand, or int16 beside an int48 input"
+    OPCODE = "the operator's code"
+    RESULT_TYPE = "the result's element type"
+
+
+def stored(where: Stored, **options: Any) -> Any:
+    return field(metadata={"stored": where}, **options)
+
+
+class TosaOp(Op):
+    """An operator of TOSA 1.0. Its `evaluate` is bit-exact for integers."""
+
+    opcode: str
+
+    def implied(self, *inputs: TensorType) -> dict[str, object]:
+        """The attributes that follow from the operands' types."""
+        return {}
+
+
+def require(op: TosaOp, x: TensorType, *allowed: DType) -> None:
+    if x.dtype not in allowed:
+        raise TypeError(f"{op.opcode} does not take {x.dtype}")
+
+
+def accumulator(x: DType) -> DType:
+    """The type in which products of `x` are summed."""
+    return {DType.INT8: DType.INT32, DType.INT16: DType.INT48, DType.FLOAT32: DType.FLOAT32}[x]
