@@ -1,0 +1,63 @@
+"""A compiler from PyTorch to TOSA, and on to Ethos-U NPUs and VGF.
+
+The names here are the whole public interface. Those that need PyTorch load on first use, so that
+`import tosaic` and `tosaic --help` are quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tosaic.errors import (
+    BackendError,
+    GoalNotMet,
+    InvalidInput,
+    Obstacle,
+    TosaicError,
+    TosaicWarning,
+    Unsupported,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "EthosU",
+    "GoalNotMet",
+    "InvalidInput",
+    "Obstacle",
+    "Port",
+    "Program",
+    "Report",
+    "TosaicError",
+    "TosaicWarning",
+    "Unsupported",
+    "check",
+    "compile",
+    "load",
+    "register_decomposition",
+]
+
+if TYPE_CHECKING:
+    from tosaic.api import check, compile, register_decomposition
+    from tosaic.program import Port, Program, load
+    from tosaic.report import Report
+    from tosaic.targets import EthosU
+else:
+    _HOMES = {
+        "check": "api",
+        "compile": "api",
+        "register_decomposition": "api",
+        "Port": "program",
+        "Program": "program",
+        "load": "program",
+        "Report": "report",
+        "EthosU": "targets",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tosaic' has no attribute {name!r}")
+        return getattr(import_module(f"tosaic.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

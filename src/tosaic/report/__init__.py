@@ -1,0 +1,5 @@
+"""A program's figures, for a terminal, a page and another program."""
+
+from tosaic.report.figures import Layer, Report
+
+__all__ = ["Layer", "Report"]
