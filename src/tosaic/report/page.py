@@ -1,13 +1,74 @@
-"""The report as one web page."""
+"""The report as one web page. It is complete without its script, which only sorts and filters."""
 
+from dataclasses import dataclass
 from html import escape
 
-from tosaic.report.figures import Report
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from tosaic.report import reading
+from tosaic.report.figures import Layer, Report
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("tosaic.report"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+_MEASURES = (
+    ("error_share", "Error", "Share of the noise in the model's output", "{:.1%}".format),
+    ("cycles", "Cycles", "Vela's estimate", "{:,}".format),
+    ("sram_bytes", "SRAM", "In use while the module runs", reading.size),
+    ("weight_bytes", "Weights", "Stored in flash", reading.size),
+)
+
+
+@dataclass(frozen=True)
+class Bar:
+    value: float
+    label: str
+    percent: float
+    """Its length, against the longest in its plot."""
+
+
+@dataclass(frozen=True)
+class Plot:
+    """One measure of every layer, in the model's order."""
+
+    key: str
+    title: str
+    caption: str
+    bars: list[Bar]
+
+    def largest_first(self) -> list[int]:
+        drawn = [index for index, bar in enumerate(self.bars) if bar.value > 0]
+        return sorted(drawn, key=lambda index: -self.bars[index].value)
 
 
 def as_page(report: Report) -> str:
-    return f"<!doctype html><meta charset=utf-8><pre>{escape(str(report))}</pre>"
+    return _TEMPLATES.get_template("report.html").render(
+        report=report,
+        reading=reading,
+        memories=reading.memories(report),
+        ranking=reading.worst_first(report.layers),
+        plots=_plots(report.layers),
+    )
 
 
 def as_notebook_cell(report: Report) -> str:
-    return f"<pre>{escape(str(report))}</pre>"
+    """The page in a frame, so that neither it nor the notebook can restyle or script the other."""
+    return (
+        f'<iframe title="tosaic report" sandbox="allow-scripts" srcdoc="{escape(as_page(report))}"'
+        ' style="width: 100%; height: 720px; border: 0"></iframe>'
+    )
+
+
+def _plots(layers: tuple[Layer, ...]) -> list[Plot]:
+    plots = []
+    for key, title, caption, spell in _MEASURES:
+        values = [getattr(layer, key) for layer in layers]
+        if (peak := max(values, default=0)) > 0:
+            bars = [Bar(value, spell(value), round(100 * value / peak, 1)) for value in values]
+            plots.append(Plot(key, title, caption, bars))
+    return plots

@@ -32,9 +32,9 @@ def layer_name(layer: Layer) -> str:
     return layer.module or "(the model)"
 
 
-def worst_first(layers: tuple[Layer, ...]) -> list[Layer]:
-    """The layers that lose the most accuracy, and among equals the slowest."""
-    return sorted(layers, key=lambda layer: (-layer.error_share, -layer.cycles))
+def worst_first(layers: tuple[Layer, ...]) -> list[int]:
+    """Positions in `layers`: those that lose the most accuracy, and among equals the slowest."""
+    return sorted(range(len(layers)), key=lambda i: (-layers[i].error_share, -layers[i].cycles))
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,8 @@ def _totals(report: Report) -> Iterator[tuple[str, str, str]]:
 
 
 def _worst_layers(report: Report) -> list[str]:
-    worst = [row for row in worst_first(report.layers) if row.error_share or row.cycles]
+    ranked = (report.layers[index] for index in worst_first(report.layers))
+    worst = [layer for layer in ranked if layer.error_share or layer.cycles]
     if not worst:
         return []
 

@@ -1,0 +1,47 @@
+const body = document.querySelector("tbody");
+const rows = [...(body?.rows ?? [])];
+const headings = [...document.querySelectorAll("th")];
+const filter = document.querySelector("input");
+const names = new Intl.Collator("en", { numeric: true });
+
+function sortBy(heading) {
+  const before = heading.getAttribute("aria-sort");
+  const rising = before ? before === "descending" : heading.classList.contains("rising");
+  const direction = rising ? 1 : -1;
+  const compare = (a, b) => {
+    if (heading.classList.contains("text")) {
+      return direction * names.compare(a.textContent.trim(), b.textContent.trim());
+    }
+    const [x, y] = [a, b].map((cell) => Number(cell.dataset.value));
+    // What was not measured goes last, in either direction.
+    return isNaN(x) - isNaN(y) || direction * ((x > y) - (x < y));
+  };
+  const column = heading.cellIndex;
+  body.append(...[...rows].sort((a, b) => compare(a.cells[column], b.cells[column])));
+  headings.forEach((other) => other.removeAttribute("aria-sort"));
+  heading.setAttribute("aria-sort", rising ? "ascending" : "descending");
+}
+
+function applyFilter() {
+  const wanted = filter.value.trim().toLowerCase();
+  for (const row of rows) {
+    row.hidden = !row.querySelector(".module").textContent.toLowerCase().includes(wanted);
+  }
+  const shown = rows.filter((row) => !row.hidden).length;
+  document.getElementById("count").textContent = wanted ? `${shown} of ${rows.length}` : shown;
+}
+
+// Not a link: inside a notebook's frame, a link to a fragment would leave the page.
+function reveal(index) {
+  filter.value = "";
+  applyFilter();
+  const chosen = document.getElementById(`layer-${index}`);
+  rows.forEach((row) => row.classList.toggle("chosen", row === chosen));
+  chosen.scrollIntoView({ block: "center" });
+}
+
+headings.forEach((heading) => heading.addEventListener("click", () => sortBy(heading)));
+filter?.addEventListener("input", applyFilter);
+for (const mark of document.querySelectorAll("[data-layer]")) {
+  mark.addEventListener("click", () => reveal(mark.dataset.layer));
+}
