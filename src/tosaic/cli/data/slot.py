@@ -1,0 +1,59 @@
+"""What one input of a model takes, and where its values come from."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tosaic.errors import InvalidInput
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def channel_axis(self) -> int | None:
+        """Where the colours are, counted from the end, if this input can hold an image."""
+        axes = (-3, -1) if len(self.shape) in (3, 4) else ()
+        return next((axis for axis in axes if self.shape[axis] in (1, 3)), None)
+
+    @property
+    def item_shape(self) -> tuple[int, ...]:
+        """The shape without its batch axis."""
+        if self.channel_axis is not None:
+            return self.shape[-3:]
+        return self.shape[1:] if len(self.shape) > 1 else self.shape
+
+    @property
+    def batch(self) -> int:
+        return 1 if self.item_shape == self.shape else self.shape[0]
+
+    def tensor(self, values: Array, origin: str) -> torch.Tensor:
+        """`values` in this input's type. Only floats may round."""
+        if np.isnan(values).any():
+            raise InvalidInput(f"{origin} holds NaN", "remove or repair those samples")
+        exact = torch.from_numpy(np.array(values, np.float64, order="C"))
+        converted = exact.to(self.dtype)
+        if not self.dtype.is_floating_point and (changed := converted.double() != exact).any():
+            raise InvalidInput(
+                f"{origin} holds {exact[changed][0]:g}, but input {self.name!r} is {self.dtype}",
+                "save values that this type can hold",
+            )
+        return converted
+
+
+@dataclass(frozen=True)
+class Source:
+    """The items that one file holds for one input, known by its header and not yet read."""
+
+    origin: str
+    count: int
+    read: Callable[[], Iterator[Array]]
