@@ -21,6 +21,7 @@ from tosaic.tosa.movement_ops import (
     Transpose,
 )
 from tosaic.tosa.op import TosaOp
+from tosaic.tosa.reader import deserialize
 from tosaic.tosa.tensor_ops import (
     ArgMax,
     Conv2d,
@@ -32,6 +33,7 @@ from tosaic.tosa.tensor_ops import (
     Reduce,
     Resize,
 )
+from tosaic.tosa.writer import serialize
 
 __all__ = [
     "ArgMax",
@@ -60,4 +62,6 @@ __all__ = [
     "Tile",
     "TosaOp",
     "Transpose",
+    "deserialize",
+    "serialize",
 ]

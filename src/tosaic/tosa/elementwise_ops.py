@@ -108,7 +108,7 @@ class Clamp(TosaOp):
         return x
 
     def evaluate(self, x: Tensor) -> Tensor:
-        return x.clamp(self.min_val, self.max_val)
+        return x.clamp(self.min_val, self.max_val).to(x.dtype)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tosaic.errors import InvalidInput
 from tosaic.ir import DType, Shape, TensorType, with_axis
 from tosaic.tosa.op import Stored, TosaOp, require, stored
 
@@ -126,4 +127,10 @@ class Gather(TosaOp):
         return values.shaped((*indices.shape, values.shape[2]))
 
     def evaluate(self, values: Tensor, indices: Tensor) -> Tensor:
+        rows = values.shape[1]
+        if len(outside := indices[(indices < 0) | (indices >= rows)]):
+            raise InvalidInput(
+                f"the index {int(outside[0])} is outside a table of {rows} rows",
+                f"keep the model's integer inputs between 0 and {rows - 1}",
+            )
         return values.gather(1, indices.long()[..., None].expand(-1, -1, values.shape[2]))

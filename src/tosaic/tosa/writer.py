@@ -1,0 +1,114 @@
+"""A graph of TOSA operators as a TOSA 1.0 file."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import tosa_serializer as ts
+from numpy.typing import NDArray
+
+from tosaic.ir import Const, DType, Graph, Node
+from tosaic.tosa.movement_ops import Identity
+from tosaic.tosa.op import Stored, TosaOp
+from tosaic.tosa.schema import (
+    ENUMS,
+    FILE_DTYPES,
+    NUMPY_DTYPES,
+    TYPED_BYTES,
+    attribute_table,
+    fields_stored,
+    operand_fields,
+)
+
+
+def serialize(graph: Graph) -> bytes:
+    """The same graph always gives the same bytes.
+
+    The result of `graph.nodes[i]` is named `t{i}`, so that Vela's figures lead back to nodes.
+    Equal constants are stored once, under the first one's name.
+    """
+    file = _File()
+    names: dict[Node, str] = {}
+    inputs = set(graph.inputs)
+    for index, node in enumerate(graph.nodes):
+        name = f"t{index}"
+        if isinstance(node.op, Const):
+            name = file.constant(node.op.value.numpy(force=True), FILE_DTYPES[node.dtype], name)
+        elif node in inputs:
+            file.block.addInput(file.tensor(node, name))
+        else:
+            file.operator(node, [names[x] for x in node.inputs], name)
+        names[node] = name
+
+    returned: set[Node] = set()
+    for position, node in enumerate(graph.outputs):
+        name = names[node]
+        if not node.inputs or node in returned:  # Each output needs a buffer of its own.
+            name = file.operator(Identity()(node), [name], f"{name}_output{position}")
+        returned.add(node)
+        file.block.addOutput(name)
+    return bytes(file.serializer.serialize())
+
+
+class _File:
+    def __init__(self) -> None:
+        self.serializer = ts.TosaSerializer(
+            "", targetMajor=1, targetMinor=0, targetPatch=0, targetDraft=False
+        )
+        self.block = self.serializer.currRegion.currBasicBlock
+        self._constants: dict[object, str] = {}
+
+    def tensor(self, node: Node, name: str) -> str:
+        self.block.addTensor(name, list(node.shape), FILE_DTYPES[node.dtype])
+        return name
+
+    def constant(self, values: NDArray[Any], dtype: Any, name: str) -> str:
+        flat = np.ascontiguousarray(values).reshape(-1)
+        key = (dtype, values.shape, hashlib.sha256(flat.data).digest())
+        if key not in self._constants:
+            self._constants[key] = name
+            self.serializer.addConst(list(values.shape), dtype, flat, name)
+        return self._constants[key]
+
+    def operator(self, node: Node, operands: list[str], name: str) -> str:
+        op = node.op
+        if not isinstance(op, TosaOp):
+            raise TypeError(f"{node} from {node.origin} is not a TOSA operator")
+        for field in operand_fields(type(op)):
+            values, dtype = _operand(node, getattr(op, field.name), field.metadata["stored"])
+            operands.append(self.constant(values, dtype, f"{name}_{field.name}"))
+        self.tensor(node, name)
+        self.block.addOperator(getattr(ts.Op, op.opcode), operands, [name], _attributes(op, node))
+        return name
+
+
+def _operand(node: Node, value: Any, place: Stored) -> tuple[NDArray[Any], Any]:
+    if place is Stored.SHAPE:
+        return np.array(value, np.int64), ts.DType.SHAPE
+    first = node.inputs[0].dtype
+    dtype = {
+        Stored.LIKE_INPUT: first,
+        Stored.LIKE_SECOND: node.inputs[:2][-1].dtype,
+        Stored.LIKE_RESULT: node.dtype,
+        Stored.INT8: DType.INT8,
+        Stored.MULTIPLIER: DType.INT16 if first is DType.INT48 else DType.INT32,
+    }[place]
+    return np.atleast_1d(value).astype(NUMPY_DTYPES[dtype]), FILE_DTYPES[dtype]
+
+
+def _attributes(op: TosaOp, node: Node) -> Any:
+    table = attribute_table(op.opcode)
+    values: dict[str, Any] = {f.name: getattr(op, f.name) for f in fields_stored(type(op), None)}
+    values |= op.implied(*(x.type for x in node.inputs))
+    for name, value in values.items():
+        if name in ENUMS:
+            values[name] = getattr(ENUMS[name], value)
+        elif name in TYPED_BYTES:
+            values[name] = list(np.array(value, NUMPY_DTYPES[node.dtype]).tobytes())
+        elif isinstance(value, DType):
+            values[name] = FILE_DTYPES[value]
+    if hasattr(table, "NanMode"):
+        values["nan_mode"] = ts.NanPropagationMode.PROPAGATE
+    attributes = ts.TosaSerializerAttribute()
+    getattr(attributes, table.__name__)(**values)
+    return attributes
