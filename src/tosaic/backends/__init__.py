@@ -1,0 +1,1 @@
+"""Arm's own back ends, and the files that firmware loads."""

@@ -1,0 +1,51 @@
+"""Runs Regor, Vela's compiler core, as a script in a process of its own.
+
+Regor can abort or hang, and holds the interpreter's lock. This process can be killed, and starts
+in milliseconds because it imports neither NumPy nor tosaic. It answers one request.
+"""
+
+import marshal
+import os
+import signal
+import sys
+from typing import Any
+
+
+def compile_network(request: dict[str, Any]) -> dict[str, Any]:
+    from ethosu import regor
+
+    try:
+        model = regor.compile(**request, fmt="TOSA", verbose=True)
+    except (RuntimeError, ValueError) as error:
+        return {"error": str(error)}
+    report, tables = model.perf_report, model.opt_database.tables
+
+    def rows(table: str, *columns: str) -> list[list[str]]:
+        positions = [tables[table].header.index(column) for column in columns]
+        return [[row[i] for i in positions] for row in tables[table].data]
+
+    if report.cpuOps or not report.npuOps:
+        return {"error": f"{report.cpuOps} operations are left to the CPU"}
+    memories = {name.lower(): memory.peakUsage for name, memory in report.memories.items()}
+    return {
+        "command_stream": model.command_stream,
+        "weights": model.read_only.data,
+        "scratch_bytes": model.scratch.size,
+        "fast_scratch_bytes": model.scratch_fast.size,
+        "inputs": [(x.region, x.address, x.size) for x in model.inputs],
+        "outputs": [(x.region, x.address, x.size) for x in model.outputs],
+        "cycles": report.totalCycles,
+        "macs": report.macCount,
+        "sram_bytes": memories["sram"],
+        "constant_bytes": report.readOnlyPeakUsage,
+        "layers": rows("perf", "name", "operator", "op_cycles", "mac_count", "staging_usage"),
+        "layer_weights": rows("perf_debug", "weight_total_bytes"),
+    }
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for Regor.
+    with os.fdopen(os.dup(1), "wb") as answers:
+        os.dup2(2, 1)  # Regor logs to standard output.
+        sys.path, request = marshal.loads(sys.stdin.buffer.read())
+        marshal.dump(compile_network(request), answers)

@@ -1,0 +1,8 @@
+"""A compiled model: its ports, how it runs on the host, and its saved form."""
+
+from tosaic.program.ports import Port, State
+from tosaic.program.program import Program, load
+from tosaic.program.signature import Signature
+from tosaic.program.structure import Structure, describe_structure
+
+__all__ = ["Port", "Program", "Signature", "State", "Structure", "describe_structure", "load"]

@@ -1,0 +1,106 @@
+"""A saved folder as named files, with a manifest that vouches for them."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tosaic.errors import InvalidInput
+from tosaic.program.files import replace_files
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+_COMPILE_AGAIN = "restore the folder from a copy, or compile the model again"
+
+
+def write_folder(folder: Path, manifest: dict[str, Any], files: Mapping[str, bytes]) -> None:
+    _refuse_foreign_manifest(folder)
+    checksums = {name: _checksum(name, content) for name, content in files.items()}
+    manifest = {"format": FORMAT, **manifest, "files": checksums}
+    manifest["checksum"] = _manifest_checksum(manifest)
+    replace_files(folder, {**files, MANIFEST: json_bytes(manifest)}, stale=_earlier_files(folder))
+
+
+class SavedFolder:
+    """Reads only what matches its checksum, so the parsers behind it see only what tosaic wrote."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder
+        if not (folder / MANIFEST).is_file():
+            raise InvalidInput(
+                f"{folder} is not a saved program: it has no {MANIFEST}"
+                if folder.exists()
+                else f"{folder} does not exist",
+                "give the folder that program.save() or `tosaic compile -o` wrote",
+            )
+        try:
+            manifest = json.loads(self._bytes(MANIFEST))
+        except (ValueError, RecursionError):
+            raise self.damaged(f"{MANIFEST} is not valid JSON") from None
+        if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
+            raise self.damaged(f"{MANIFEST} is not one that tosaic wrote")
+        if manifest["format"] > FORMAT:
+            raise InvalidInput(
+                f"{folder} has format {manifest['format']}, and this tosaic reads up to {FORMAT}",
+                "upgrade tosaic",
+            )
+        if manifest.pop("checksum", None) != _manifest_checksum(manifest):
+            raise self.damaged(f"{MANIFEST} was edited")
+        self.manifest: dict[str, Any] = manifest
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.manifest["files"]
+
+    def read(self, name: str) -> bytes:
+        content = self._bytes(name)
+        if _checksum(name, content) != self.manifest["files"][name]:
+            raise self.damaged(f"{name} was edited or cut short")
+        return content
+
+    def damaged(self, how: str) -> InvalidInput:
+        return InvalidInput(f"cannot load {self.path}: {how}", _COMPILE_AGAIN)
+
+    def _bytes(self, name: str) -> bytes:
+        try:
+            return (self.path / name).read_bytes()
+        except OSError as error:
+            raise self.damaged(f"cannot read {name} ({error.strerror})") from None
+
+
+def json_bytes(value: object) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()
+
+
+def _checksum(name: str, content: bytes) -> str:
+    if name.endswith((".json", ".html", ".ini")):
+        content = content.replace(b"\r\n", b"\n")  # Git on Windows changes line endings.
+    return f"sha256:{hashlib.sha256(content).hexdigest()}"
+
+
+def _manifest_checksum(manifest: dict[str, Any]) -> str:
+    return _checksum(MANIFEST, json.dumps(manifest, sort_keys=True).encode())
+
+
+def _refuse_foreign_manifest(folder: Path) -> None:
+    with suppress(OSError, json.JSONDecodeError, UnicodeError):  # Absent or damaged: replace it.
+        earlier = json.loads((folder / MANIFEST).read_bytes())
+        if not isinstance(earlier, dict) or not {"format", "target"} <= earlier.keys():
+            cause = f"{folder / MANIFEST} is another program's file"
+            raise InvalidInput(cause, "save into a folder of its own")
+
+
+def _earlier_files(folder: Path) -> list[str]:
+    """What an earlier save wrote here, and the user has not changed since."""
+    try:
+        earlier = SavedFolder(folder)
+    except InvalidInput:
+        return []
+    return [
+        file.name
+        for file in folder.iterdir()
+        if file.name in earlier
+        and file.is_file()
+        and _checksum(file.name, file.read_bytes()) == earlier.manifest["files"][file.name]
+    ]

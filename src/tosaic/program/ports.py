@@ -1,0 +1,108 @@
+"""How one tensor of the model is stored on the device."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tosaic.errors import InvalidInput
+from tosaic.ir import Shape, inverse
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. real = (stored − zero_point) × scale"""
+
+    name: str
+    index: int
+    """Its position among the tensors of the model's flattened inputs or outputs."""
+    shape: Shape
+    """Its shape in PyTorch."""
+    permutation: tuple[int, ...]
+    """The order of PyTorch's axes on the device."""
+    device_shape: Shape
+    dtype: str
+    """Its type on the device, as NumPy names it."""
+    scale: float | None
+    zero_point: int | None
+    torch_dtype: str = "float32"
+    """Its type in the model, as PyTorch names it."""
+
+    def encode(self, tensor: Tensor | NDArray[Any]) -> Tensor:
+        """The model's tensor as the device stores it: rounded to nearest even, and saturated."""
+        values = self._checked(tensor)
+        if self.scale is not None:
+            limits = np.iinfo(self.dtype)
+            with np.errstate(over="ignore"):
+                steps = np.rint(values / self.scale).astype(np.float64)
+            values = np.clip(steps + (self.zero_point or 0), limits.min, limits.max)
+        elif self.dtype != "float32":
+            self._check_fits(values)
+        stored = np.array(values.transpose(self.permutation), self.dtype, order="C")
+        return torch.from_numpy(stored).reshape(self.device_shape)
+
+    def decode(self, stored: Tensor | NDArray[Any]) -> Tensor:
+        """The device's tensor as the model has it."""
+        values = torch.as_tensor(stored).to(getattr(torch, self.dtype))
+        values = values.reshape([self.shape[axis] for axis in self.permutation])
+        values = values.permute(inverse(self.permutation))
+        if self.scale is not None:
+            values = (values.double() - (self.zero_point or 0)) * self.scale
+        if values.is_floating_point() and not self._model_dtype.is_floating_point:
+            values = values.round()
+        return values.to(self._model_dtype, memory_format=torch.contiguous_format, copy=True)
+
+    @property
+    def _model_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.torch_dtype.removeprefix("torch."))
+        return dtype
+
+    def _checked(self, tensor: Tensor | NDArray[Any]) -> NDArray[Any]:
+        if isinstance(tensor, Tensor):
+            tensor = (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(
+                force=True
+            )
+        values = np.asarray(tensor)
+        if values.dtype.kind not in "biuf":
+            raise InvalidInput(f"input {self.name} holds {values.dtype}", "pass real numbers")
+        if values.shape != tuple(self.shape):
+            batchless = self.shape[:1] == (1,) and values.shape == self.shape[1:]
+            raise InvalidInput(
+                f"input {self.name} has shape {list(values.shape)}, "
+                f"and the program was compiled for {list(self.shape)}",
+                "add the batch axis, with x[None]"
+                if batchless
+                else "pass that shape, or compile again with an example of this one",
+            )
+        if np.isnan(values).any():
+            raise InvalidInput(f"input {self.name} holds NaN", "replace those values with numbers")
+        return values.astype(np.float32) if self._model_dtype.is_floating_point else values
+
+    def _check_fits(self, values: NDArray[Any]) -> None:
+        with np.errstate(invalid="ignore"):
+            changed = values[values.astype(self.dtype) != values]
+        if changed.size:
+            raise InvalidInput(
+                f"input {self.name} holds {changed[0]}, and is stored as {self.dtype}",
+                f"pass whole numbers that {self.dtype} can hold",
+            )
+
+
+@dataclass(frozen=True)
+class State:
+    """A buffer that the model mutates. It stays on the device, as stored, between calls.
+
+    It is one trailing input of the TOSA graph, and one trailing output of the same type.
+    """
+
+    name: str
+    shape: Shape
+    device_shape: Shape
+    dtype: str
+    scale: float | None
+    zero_point: int | None
+    initial: Tensor = field(compare=False, repr=False)
+    """As stored."""

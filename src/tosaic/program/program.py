@@ -1,0 +1,106 @@
+"""A compiled model."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tosaic.backends.vela import NpuProgram
+from tosaic.ir import Graph, evaluate
+from tosaic.program import manifest
+from tosaic.program.folder import SavedFolder, write_folder
+from tosaic.program.ports import Port
+from tosaic.program.signature import Signature
+from tosaic.report import Report
+from tosaic.targets import Target
+from tosaic.tosa import deserialize
+
+
+class Program:
+    """What `tosaic.compile` and `tosaic.load` return."""
+
+    def __init__(
+        self,
+        tosa: bytes,
+        signature: Signature,
+        target: Target,
+        report: Report,
+        npu: NpuProgram | None = None,
+        recipe: str | None = None,
+    ) -> None:
+        self.tosa, self.signature, self.target = tosa, signature, target
+        self.report, self.npu, self.recipe = report, npu, recipe
+        self._state: list[Tensor]
+        self.reset()
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return self.signature.inputs
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return self.signature.outputs
+
+    def run(self, /, *inputs: Any, **named: Any) -> Any:
+        """Simulates one call, with tensors in and out as the model has them.
+
+        For integers this is bit-exact with the TOSA graph. A buffer that the model mutates keeps
+        its value for the next call.
+        """
+        results = self._run_stored([*self.signature.encode(inputs, named), *self._state])
+        self._state = results[len(self.outputs) :]
+        return self.signature.decode(results[: len(self.outputs)])
+
+    def reset(self) -> None:
+        """Gives every buffer that the model mutates its initial value again."""
+        self._state = [state.initial for state in self.signature.state]
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the program into a folder, new or not. If this fails, the folder is as it was."""
+        files = {
+            "model.tosa": self.tosa,
+            "report.json": self.report.to_json().encode(),
+            "report.html": self.report.to_html().encode(),
+        }
+        if self.recipe is not None:
+            files["recipe.json"] = self.recipe.encode()
+        entries = manifest.write_target(self.target, files)
+        entries["host_ops"] = list(self.report.host_ops)
+        entries |= manifest.write_signature(self.signature, files)
+        if self.npu:
+            entries["npu"] = manifest.write_npu(self.npu, files)
+        write_folder(Path(folder), entries, files)
+
+    def __repr__(self) -> str:
+        def listed(ports: tuple[Port, ...]) -> str:
+            return ", ".join(f"{p.name}: {p.dtype}{list(p.device_shape)}" for p in ports)
+
+        return f"<Program for {self.target}: ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
+
+    @cached_property
+    def _graph(self) -> Graph:
+        """Read back from the bytes, so that what runs here is what is deployed."""
+        return deserialize(self.tosa)
+
+    def _run_stored(self, stored: list[Tensor]) -> list[Tensor]:
+        # TOSA has no unsigned types: a uint8 port is an int8 tensor of the same bits.
+        ports = zip(stored, self._graph.inputs, strict=True)
+        inputs = [x.to(node.dtype.storage).reshape(node.shape) for x, node in ports]
+        with torch.no_grad():
+            return evaluate(self._graph, inputs)
+
+
+def load(folder: str | os.PathLike[str]) -> Program:
+    """A program that `Program.save` wrote. Nothing in the folder is unpickled or imported."""
+    saved = SavedFolder(Path(folder))
+    return Program(
+        saved.read("model.tosa"),
+        manifest.read_signature(saved),
+        manifest.read_target(saved),
+        Report.from_json(saved.read("report.json")),
+        manifest.read_npu(saved) if "npu" in saved.manifest else None,
+        saved.read("recipe.json").decode() if "recipe.json" in saved else None,
+    )

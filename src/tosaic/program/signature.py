@@ -1,0 +1,77 @@
+"""What a program takes and returns, and how a call's arguments find their ports."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils._pytree import KeyPath, MappingKey, keystr, tree_leaves_with_path
+
+from tosaic.errors import InvalidInput
+from tosaic.program.ports import Port, State
+from tosaic.program.structure import Structure
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The TOSA graph's inputs are `inputs` and then `state`; its outputs, `outputs` and `state`."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    state: tuple[State, ...]
+    structure: Structure
+
+    def encode(self, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Tensor]:
+        """The stored value of each input port. Arguments that are not tensors were compiled in."""
+        free = sorted(self.inputs, key=lambda port: port.index)
+        usage = f"pass {', '.join(f'{p.name} {list(p.shape)}' for p in free) or 'nothing'}"
+        arguments = [leaf for argument in positional for leaf in _tensors(argument)]
+        by_name = list(_tensors(dict(named)))
+        if (given := len(arguments) + len(by_name)) != len(free):
+            plural = "s" * (len(free) != 1)
+            raise InvalidInput(f"the program takes {len(free)} tensor{plural}, not {given}", usage)
+
+        values: dict[Port, Any] = {}
+        for path, value in by_name:
+            port = next((p for p in free if _words(p.name) == _words(keystr(path))), None)
+            if port is None:
+                name = "_".join(_words(keystr(path)))
+                raise InvalidInput(f"the program has no input named {name}", usage)
+            if port.index < len(arguments):
+                raise InvalidInput(f"input {port.name} is given twice", usage)
+            values[port] = value
+            free.remove(port)
+        for path, value in arguments:
+            port = _port_for_key(path, free) or free[0]
+            values[port] = value
+            free.remove(port)
+        return [port.encode(values[port]) for port in self.inputs]
+
+    def decode(self, stored: Sequence[Tensor]) -> Any:
+        """The output ports' values, nested as the model nests its results."""
+        results = {p.index: p.decode(y) for p, y in zip(self.outputs, stored, strict=True)}
+        return self.structure.build([results[index] for index in range(len(results))])
+
+
+def _tensors(tree: Any) -> Iterator[tuple[KeyPath, Any]]:
+    for path, leaf in tree_leaves_with_path(tree):
+        if isinstance(leaf, Tensor | np.ndarray | np.generic):
+            yield path, leaf
+
+
+def _words(name: str) -> list[str]:
+    """The same for "batch['Image'][0]" and for "batch_image_0", as torch.export names it."""
+    return re.findall(r"[^\W_]+", name.lower())
+
+
+def _port_for_key(path: KeyPath, free: Sequence[Port]) -> Port | None:
+    """A dict may list its keys in another order than the example's did."""
+    if not any(isinstance(step, MappingKey) for step in path):
+        return None
+    key = _words(keystr(path))
+    matches = [port for port in free if _words(port.name)[-len(key) :] == key]
+    # "batch_mask" rather than "batch_attention_mask"; among equals, the earliest argument.
+    sibling = [port for port in matches if _words(port.name)[:1] == _words(free[0].name)[:1]]
+    return min(sibling or matches, key=lambda port: len(port.name), default=None)
