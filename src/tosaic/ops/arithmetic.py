@@ -1,0 +1,216 @@
+"""Element-wise operators of several operands."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from tosaic import tosa
+from tosaic.ir import DType, Node, Quant, TensorType, constant, unsupported
+from tosaic.ops.lowering import Lowering, convert, filled, scaled
+from tosaic.ops.movement import with_rank
+from tosaic.ops.op import Pointwise
+
+Operand = Node | float
+"""A number stands for a constant of the other operand's element type."""
+
+
+def aligned(b: Lowering, x: Node, y: Node, opcode: str, spare_bits: int = 0) -> Node:
+    """Applies an operator that needs both operands on one scale, in 32 bits.
+
+    The coarser operand moves up by exactly the shift that Ethos-U's adder applies, so that Vela
+    fuses both RESCALEs into the operation.
+    """
+    widest = max(x.dtype.bits, y.dtype.bits)
+    shift = {8: 19, 16: 14, 32: spare_bits}[widest] - spare_bits
+    unit = max(x.type.scale, y.type.scale) / 2**shift
+    result = tosa.Elementwise(opcode)(b.widen(x, unit), b.widen(y, unit))
+    return result if b.floating else scaled(result, unit)
+
+
+@dataclass(frozen=True)
+class Add(Pointwise):
+    """A weighted sum. The first weight is positive, and both are ±1 for integers."""
+
+    weights: tuple[float, float] = (1, 1)
+
+    def evaluate(self, x: Tensor, y: Tensor) -> Tensor:
+        first, second = self.weights
+        return torch.add(x if first == 1 else x * first, y, alpha=second)
+
+    def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
+        x, y = (scaled(x, abs(w)) for x, w in zip(b.operands(*inputs), self.weights, strict=True))
+        return convert(aligned(b, x, y, "ADD" if self.weights[1] > 0 else "SUB"), out)
+
+
+@dataclass(frozen=True)
+class Mul(Pointwise):
+    gain: float = 1
+    """A positive factor, which costs nothing on an integer target."""
+
+    def evaluate(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y if self.gain == 1 else x * y * self.gain
+
+    def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
+        x, y = (b.widen(x, x.type.scale) for x in b.operands(*inputs))
+        return convert(scaled(tosa.Mul()(x, y), x.type.scale * y.type.scale * self.gain), out)
+
+
+@dataclass(frozen=True)
+class Extreme(Pointwise):
+    """The larger or the smaller operand; for truth values, `or` and `and`."""
+
+    opcode: Literal["MAXIMUM", "MINIMUM"]
+    moves = True
+
+    def evaluate(self, x: Tensor, y: Tensor) -> Tensor:
+        return tosa.Elementwise(self.opcode).evaluate(x, y)
+
+    def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
+        x, y = (b.widen(convert(x, out), out.scale) for x in inputs)
+        return convert(scaled(tosa.Elementwise(self.opcode)(x, y), out.scale), out)
+
+
+@dataclass(frozen=True)
+class Pow(Pointwise):
+    """For a base that is not negative, and is positive unless the exponent is."""
+
+    def evaluate(self, base: Tensor, exponent: Tensor) -> Tensor:
+        return base**exponent
+
+    def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
+        if not b.floating:
+            raise unsupported(
+                "integer TOSA has no power whose base and exponent both vary",
+                "write it as torch.exp(exponent * torch.log(base))",
+            )
+        return tosa.Elementwise("POW")(*b.operands(*inputs))
+
+
+@dataclass(frozen=True)
+class Compare(Pointwise):
+    opcode: Literal["GREATER", "GREATER_EQUAL", "EQUAL"]
+
+    def result_dtype(self, *inputs: TensorType) -> DType:
+        return DType.BOOL
+
+    def evaluate(self, x: Tensor, y: Tensor) -> Tensor:
+        return tosa.Elementwise(self.opcode).evaluate(x, y)
+
+    def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
+        x, y = b.operands(*inputs)
+        if b.floating:
+            yes, no = (filled(out, (1,) * x.rank, value) for value in (1.0, 0.0))
+            return tosa.Elementwise("SELECT")(tosa.Elementwise(self.opcode)(x, y), yes, no)
+        # Ethos-U55 cannot compare, but saturation keeps a difference's sign for a table to read.
+        gap = aligned(b, x, y, "SUB", spare_bits=int(DType.INT16 in (x.dtype, y.dtype)))
+        gap = convert(gap, TensorType((), DType.INT8, gap.type.quant))
+        answers = self.evaluate(torch.arange(-128, 128), torch.zeros(1))
+        return convert(scaled(tosa.Table()(gap, constant(answers, DType.INT8)), 1), out)
+
+
+@dataclass(frozen=True)
+class Where(Pointwise):
+    """Integer targets get this as arithmetic, before it is quantised."""
+
+    def evaluate(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+        return torch.where(condition, yes, no)
+
+    def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
+        condition, yes, no = b.operands(*inputs)
+        truth = tosa.Elementwise("GREATER")(condition, filled(out, (1,) * yes.rank))
+        return tosa.Elementwise("SELECT")(truth, yes, no)
+
+
+@dataclass(frozen=True)
+class Cast(Pointwise):
+    """To a real or an integer. A real that becomes an integer is already whole."""
+
+    dtype: DType
+
+    def result_dtype(self, *inputs: TensorType) -> DType:
+        return self.dtype
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return (x.round() if x.is_floating_point() else x).to(self.dtype.storage)
+
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        return convert(x, out)
+
+
+@dataclass(frozen=True)
+class Masked(Pointwise):
+    """Logits where `keep` holds, and elsewhere a value that softmax takes to zero.
+
+    Its type must reach MARGIN below the logits' range: masked elements saturate to its bottom.
+    """
+
+    MARGIN = 16.0
+    HIDDEN = -1e30
+
+    def evaluate(self, keep: Tensor, x: Tensor) -> Tensor:
+        return torch.where(keep, x, self.HIDDEN)
+
+    def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
+        keep, x = b.operands(*inputs)
+        drop = 2 * out.scale * (out.dtype.max - out.dtype.min)
+        penalty = keep.typed(TensorType(keep.shape, keep.dtype, Quant(drop, 1)))
+        spread = TensorType((), x.dtype, Quant(drop / x.dtype.max))
+        return convert(aligned(b, x, convert(penalty, spread), "ADD"), out)
+
+
+def matched(*operands: Operand) -> list[Node]:
+    """Operands of equal rank, which is all that TOSA broadcasts. Numbers become constants."""
+    nodes = [x for x in operands if isinstance(x, Node)]
+    rank, dtype = max(x.rank for x in nodes), nodes[-1].dtype
+    return [with_rank(x if isinstance(x, Node) else constant(x, dtype), rank) for x in operands]
+
+
+def add(x: Operand, y: Operand) -> Node:
+    return Add()(*matched(x, y))
+
+
+def sub(x: Operand, y: Operand) -> Node:
+    return Add((1, -1))(*matched(x, y))
+
+
+def mul(x: Operand, y: Operand) -> Node:
+    return Mul()(*matched(x, y))
+
+
+def maximum(x: Operand, y: Operand) -> Node:
+    return Extreme("MAXIMUM")(*matched(x, y))
+
+
+def minimum(x: Operand, y: Operand) -> Node:
+    return Extreme("MINIMUM")(*matched(x, y))
+
+
+def greater(x: Operand, y: Operand) -> Node:
+    return Compare("GREATER")(*matched(x, y))
+
+
+def greater_equal(x: Operand, y: Operand) -> Node:
+    return Compare("GREATER_EQUAL")(*matched(x, y))
+
+
+def equal(x: Operand, y: Operand) -> Node:
+    return Compare("EQUAL")(*matched(x, y))
+
+
+def logical_not(x: Node) -> Node:
+    return equal(x, 0)
+
+
+def where(condition: Node, yes: Operand, no: Operand) -> Node:
+    """Two numbers are taken as reals."""
+    if not isinstance(yes, Node) and not isinstance(no, Node):
+        yes = constant(yes)
+    return Where()(*matched(condition, *matched(yes, no)))
+
+
+def cast(x: Node, dtype: DType) -> Node:
+    if x.dtype is dtype:
+        return x
+    return logical_not(equal(x, 0)) if dtype is DType.BOOL else Cast(dtype)(x)

@@ -1,0 +1,110 @@
+"""Functions of one real. On an integer target, any chain of them is one table."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from tosaic import tosa
+from tosaic.ir import DType, Graph, Node, Quant, TensorType, constant, evaluate, wide
+from tosaic.ops.arithmetic import Operand, aligned, mul
+from tosaic.ops.lowering import Lowering, convert, rescale
+from tosaic.ops.op import Pointwise
+
+Primitive = Literal[
+    "ABS", "CEIL", "COS", "ERF", "EXP", "FLOOR", "LOG", "RECIPROCAL", "RSQRT", "SIGMOID", "SIN", "TANH"
+]  # fmt: skip
+
+_ZOOM = 16
+"""A second 16-bit table covers this fraction of the range, around 0, as finely as the first."""
+_TOLERANCE = 64
+"""The interpolation error, in steps of 16 bits, that makes the second table worth its cycles."""
+
+
+@dataclass(frozen=True)
+class Function(Pointwise):
+    """One of float TOSA's own functions. Every other function is built from these."""
+
+    opcode: Primitive
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return tosa.Elementwise(self.opcode).evaluate(x)
+
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        return tosa.Elementwise(self.opcode)(x)
+
+
+@dataclass(frozen=True)
+class Clamp(Pointwise):
+    low: float = -math.inf
+    high: float = math.inf
+    moves = True
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x.clamp(self.low, self.high)
+
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        low, high = out.encode(torch.tensor([self.low, self.high])).tolist()
+        if not b.floating and (low, high) == (out.dtype.min, out.dtype.max):
+            return convert(x, out)  # Saturation has done the work.
+        return tosa.Clamp(low, high)(convert(x, out))
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Pointwise):
+    """Any element-wise function of one tensor, given as a graph on one element."""
+
+    function: Graph
+
+    def result_dtype(self, *inputs: TensorType) -> DType:
+        return DType.FLOAT32
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return evaluate(self.function, [x])[0]
+
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        if x.dtype is out.dtype is DType.INT8:
+            entries = self._entries(x.type, out, torch.arange(-128, 128))
+            return tosa.Table()(x, constant(entries, DType.INT8)).typed(out)
+        x, fine_out = convert(x, _at_16_bits(x.type)), _at_16_bits(out)
+        knots = torch.arange(-32768, 32769, 128)
+        entries = _gentle(self._entries(x.type, fine_out, knots))
+        result = _interpolate(x, entries, fine_out)
+        # Near a pole, as in 1/x of a variance that varies widely, straight lines are too coarse.
+        near = knots // _ZOOM
+        straight = tosa.Table().evaluate(near.short(), entries) / 128
+        shortfall = (self._entries(x.type, fine_out, near) - straight).round().clamp(-32767, 32767)
+        if shortfall.abs().max() > _TOLERANCE * (1 if out.dtype is DType.INT16 else 8):
+            zoomed = convert(x, TensorType((), DType.INT16, Quant(x.type.scale / _ZOOM)))
+            correction = _interpolate(zoomed, _gentle(shortfall.int()), fine_out)
+            result = aligned(b, result, correction, "ADD")
+        return convert(result, out)
+
+    def _entries(self, x: TensorType, out: TensorType, stored: Tensor) -> Tensor:
+        real = x.decode(stored)
+        real = real > 0.5 if self.function.inputs[0].dtype is DType.BOOL else real
+        return out.encode(self.evaluate(real).nan_to_num(0.0)).int()
+
+
+def _at_16_bits(x: TensorType) -> TensorType:
+    return x if x.dtype is DType.INT16 else TensorType(x.shape, DType.INT16, Quant(x.scale / 128))
+
+
+def _gentle(entries: Tensor) -> Tensor:
+    """TOSA needs neighbouring entries to differ by a 16-bit amount, even across a jump."""
+    while (steep := (entries.diff().abs() > 32767).nonzero()).numel():
+        i = int(steep[-1])
+        entries[i] = entries[i].clamp(entries[i + 1] - 32767, entries[i + 1] + 32767)
+    return entries
+
+
+def _interpolate(x: Node, entries: Tensor, out: TensorType) -> Node:
+    return rescale(tosa.Table()(x, constant(entries, DType.INT16)), [2**-7], out)
+
+
+def div(x: Operand, y: Node) -> Node:
+    with wide():
+        inverse = Function("RECIPROCAL")(y)
+    return mul(x, inverse)

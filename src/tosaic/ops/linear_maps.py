@@ -1,0 +1,198 @@
+"""Every map that is linear with constant weights: one operator, and PyTorch's forms of it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tosaic.ir import DType, Node, TensorType
+from tosaic.ops.kernel import Window, convolve, correlate
+from tosaic.ops.lowering import Lowering
+from tosaic.ops.movement import concat, move_axis, narrow, pad, permute, reshape, take
+from tosaic.ops.op import SemanticOp
+
+_GROUP_DEPTH = 32
+"""Narrow groups run side by side as one convolution of about this many input channels."""
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(SemanticOp):
+    """A convolution of x[N, H, W, C]. A pointwise one is a linear layer, and takes any x[..., C]."""
+
+    weight: Tensor
+    """[O, H, W, I], where I is 1 if depthwise."""
+    bias: Tensor = field(repr=False)
+    window: Window = Window()
+    depthwise: bool = False
+    weight_scale: Tensor | None = field(default=None, repr=False)
+    """The step of each output's weights. By default, the largest weight fills `weight_dtype`."""
+    weight_dtype: DType = DType.INT8
+
+    @property
+    def pointwise(self) -> bool:
+        return self.weight.shape[1:3] == (1, 1) and self.window == Window()
+
+    def infer(self, x: TensorType) -> TensorType:
+        outputs = self.weight.shape[0]
+        if x.shape[-1] != (outputs if self.depthwise else self.weight.shape[3]):
+            raise TypeError(f"weights of {list(self.weight.shape)} do not fit {x}")
+        if self.pointwise:
+            return TensorType((*x.shape[:-1], outputs), DType.FLOAT32)
+        counts = self.window.counts(x.shape, self.weight.shape[1:3])
+        return TensorType((x.shape[0], *counts, outputs), DType.FLOAT32)
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        if not self.pointwise:
+            return correlate(x, self.weight, self.bias, self.window, self.depthwise)
+        if self.depthwise:
+            return torch.addcmul(self.bias, x, self.weight.flatten())
+        return F.linear(x, self.weight.flatten(1), self.bias)
+
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        weight, scales = self.weight, torch.ones(1)
+        if not b.floating:
+            key = (self, x.dtype, x.type.scale, out.scale)
+            weight, scales = b.once(key, lambda: self.stored_weights(x.type, out))
+        return convolve(
+            b, out, x, weight, scales, self.bias, self.window, self.depthwise, self.weight_dtype
+        )
+
+    def stored_weights(self, x: TensorType, out: TensorType) -> tuple[Tensor, Tensor]:
+        """The integer weights and each output's step, widened until the bias fits beside them."""
+        top = self.weight_dtype.max
+        scales = self.weight_scale
+        if scales is None:
+            scales = self.weight.flatten(1).abs().amax(1) / top
+        bias_limit = 2.0 ** (30 if x.dtype is DType.INT8 else 38)
+        least = self.bias.abs().clamp(min=out.scale) / (x.scale * bias_limit)
+        scales = torch.maximum(scales, least)
+        weight = (self.weight / scales[:, None, None, None]).round_().clamp_(-top, top)
+        return weight.to(torch.int8), scales
+
+
+def linear(x: Node, weight: Tensor, bias: Tensor | None = None) -> Node:
+    """x[..., I] times weight[O, I]."""
+    bias = torch.zeros(len(weight)) if bias is None else bias
+    return Conv(weight[:, None, None, :], bias)(x)
+
+
+def channel_affine(x: Node, axis: int, gain: Tensor, offset: Tensor) -> Node:
+    """A gain and an offset for each index of `axis`, in one rounding."""
+    op = Conv(gain.reshape(-1, 1, 1, 1), offset.flatten(), depthwise=True)
+    return move_axis(op(move_axis(x, axis, -1)), -1, axis)
+
+
+def map_axis(x: Node, axis: int, matrix: Tensor) -> Node:
+    """Applies matrix[new, old] along an axis."""
+    ones = matrix == 1
+    if bool((ones.sum(1) == 1).all() and (ones | (matrix == 0)).all()):
+        return take(x, axis, matrix.argmax(1).tolist())
+    return move_axis(linear(move_axis(x, axis, -1), matrix.float()), -1, axis)
+
+
+def convolution(
+    x: Node,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    dilation: Sequence[int],
+    groups: int,
+) -> Node:
+    """PyTorch's convolution of x[N, C, ...], in one, two or three dimensions."""
+    bias = torch.zeros(len(weight)) if bias is None else bias
+    if x.rank == 3:
+        image, kernel = reshape(x, (*x.shape[:2], 1, -1)), weight[:, :, None]
+        y = convolution(
+            image, kernel, bias, (1, *stride), ((0, 0), *padding), (1, *dilation), groups
+        )
+        return reshape(y, (*y.shape[:2], -1))
+    if x.rank == 5:
+        # The slices under a kernel's depth become channels, and the results' depth the batch.
+        x, taps = pad(x, 2, *padding[0]), weight.shape[2]
+        starts = range(0, x.shape[2] - (taps - 1) * dilation[0], stride[0])
+        x = take(x, 2, [start + tap * dilation[0] for start in starts for tap in range(taps)])
+        x = permute(reshape(x, (*x.shape[:2], len(starts), taps, *x.shape[3:])), (0, 2, 1, 3, 4, 5))
+        image = reshape(x, (x.shape[0] * len(starts), -1, *x.shape[4:]))
+        y = convolution(
+            image, weight.flatten(1, 2), bias, stride[1:], padding[1:], dilation[1:], groups
+        )
+        return move_axis(reshape(y, (-1, len(starts), *y.shape[1:])), 1, 2)
+    edges = [*padding[0], *padding[1]]
+    for i in (0, 1):  # A window must touch the image, so other padding is explicit.
+        span = (weight.shape[2 + i] - 1) * dilation[i] + 1
+        kept = [min(max(n, 0), span - 1) for n in padding[i]]
+        x = pad(x, 2 + i, padding[i][0] - kept[0], padding[i][1] - kept[1])
+        edges[2 * i : 2 * i + 2] = kept
+    rates = [rate if taps > 1 else 1 for rate, taps in zip(dilation, weight.shape[2:], strict=True)]
+    window = Window(
+        (stride[0], stride[1]), (edges[0], edges[1], edges[2], edges[3]), (rates[0], rates[1])
+    )
+    y = _grouped(move_axis(x, 1, -1), weight.permute(0, 2, 3, 1).contiguous(), bias, window, groups)
+    return move_axis(y, -1, 1)
+
+
+def _grouped(x: Node, weight: Tensor, bias: Tensor, window: Window, groups: int) -> Node:
+    outputs, inputs = len(weight) // groups, weight.shape[3]
+    if groups == 1:
+        return Conv(weight, bias, window)(x)
+    if inputs == 1 and (outputs == 1 or groups > _GROUP_DEPTH):
+        copies = take(x, -1, [i // outputs for i in range(len(weight))])
+        return Conv(weight, bias, window, depthwise=True)(copies)
+    parts, together = [], max(_GROUP_DEPTH // inputs, 1)
+    for first in range(0, groups, together):
+        count = min(together, groups - first)
+        rows = slice(first * outputs, (first + count) * outputs)
+        blocks = [
+            F.pad(block, (i * inputs, (count - 1 - i) * inputs))
+            for i, block in enumerate(weight[rows].split(outputs))
+        ]
+        op = Conv(torch.cat(blocks), bias[rows], window)
+        parts.append(op(narrow(x, -1, first * inputs, count * inputs)))
+    return concat(parts, -1)
+
+
+def transposed_convolution(
+    x: Node,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    output_padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Node:
+    """One ordinary convolution gives every sub-pixel phase as channels, so no zero is multiplied."""
+    spatial = range(x.rank - 2)
+    kernel = weight.unflatten(0, (groups, -1)).transpose(1, 2)  # [G, O, I, ...]
+    edges, lengths = [], []
+    for i in spatial:
+        reach = (weight.shape[2 + i] - 1) * dilation[i]
+        length = (x.shape[2 + i] - 1) * stride[i] - 2 * padding[i] + reach + output_padding[i] + 1
+        # Result stride × j + phase reads input j − back, through the tap at that distance.
+        backs = range(
+            -((padding[i] + stride[i] - 1) // stride[i]), (reach - padding[i]) // stride[i] + 1
+        )
+        distance = (
+            torch.tensor(backs[::-1]) * stride[i] + torch.arange(stride[i])[:, None] + padding[i]
+        )
+        pick = distance[..., None] == torch.arange(weight.shape[2 + i]) * dilation[i]
+        kernel = torch.tensordot(kernel, pick.float(), ([3], [2]))  # Appends [phase, tap].
+        edges.append((backs[-1], -(-length // stride[i]) - x.shape[2 + i] - backs[0]))
+        lengths.append(length)
+    phases, taps = [3 + 2 * i for i in spatial], [4 + 2 * i for i in spatial]
+    kernel = kernel.permute(0, *phases, 1, 2, *taps).flatten(0, len(phases) + 1)
+    if bias is not None:
+        bias = bias.reshape(groups, 1, -1).expand(-1, math.prod(stride), -1).flatten()
+    ones = [1] * len(spatial)
+    y = convolution(x, kernel, bias, ones, edges, ones, groups)
+    counts, rank = y.shape[2:], len(spatial)
+    y = reshape(y, (y.shape[0], groups, *stride, -1, *counts))
+    y = permute(y, (0, 1, 2 + rank, *(axis for i in spatial for axis in (3 + rank + i, 2 + i))))
+    y = reshape(y, (y.shape[0], -1, *(n * s for n, s in zip(counts, stride, strict=True))))
+    for i in spatial:
+        y = narrow(y, 2 + i, 0, lengths[i])
+    return y

@@ -1,0 +1,126 @@
+"""What every lowering shares: the target, choices among lowerings, and changes of scale."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import torch
+
+from tosaic import tosa
+from tosaic.ir import DType, Node, Quant, Shape, TensorType, constant
+from tosaic.targets import Target
+from tosaic.tosa.fixed_point import split_scale
+
+T = TypeVar("T")
+UNIT = Quant(1.0)
+
+
+@dataclass
+class Lowering:
+    target: Target
+    forced: Mapping[Hashable, int] = field(default_factory=dict)
+    """For a choice, the rank of the option to take instead of the cost model's best."""
+    offered: dict[Hashable, list[float]] = field(default_factory=dict)
+    """For each choice met, its options' estimated cycles, best first."""
+    _cache: dict[Hashable, Any] = field(default_factory=dict)
+
+    @property
+    def floating(self) -> bool:
+        return self.target.floating
+
+    def choose(self, key: Hashable, costs: Mapping[T, float]) -> T:
+        """One of several lowerings that give the same bits."""
+        ranked = sorted(costs, key=costs.__getitem__)
+        if len(ranked) > 1:
+            self.offered[key] = [costs[option] for option in ranked]
+        return ranked[self.forced.get(key, 0)]
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Shares a constant among the nodes that need it, such as the steps of a recurrence."""
+        if key not in self._cache:
+            self._cache[key] = make()
+        result: T = self._cache[key]
+        return result
+
+    def operand(self, x: Node, dtype: DType) -> Node:
+        """`x` as it is stored. A real constant is encoded at `dtype`, over its own range."""
+        if not is_real_constant(x):
+            return x
+        assert x.value is not None
+        if self.floating:
+            return convert(x, TensorType((), DType.FLOAT32))
+        if x.dtype is not DType.FLOAT32:
+            return convert(
+                x, TensorType((), DType.INT8 if x.dtype is DType.BOOL else x.dtype, UNIT)
+            )
+        low, high = min(x.value.min().item(), 0.0), max(x.value.max().item(), 0.0)
+        if dtype is DType.INT8:
+            scale = (high - low) / 255 or 1.0
+            return convert(x, TensorType((), dtype, Quant(scale, round(-low / scale) - 128)))
+        return convert(x, TensorType((), dtype, Quant(max(high, -low) / dtype.max or 1.0)))
+
+    def operands(self, *inputs: Node) -> list[Node]:
+        """Each input as it is stored, with constants as wide as the widest other input."""
+        widths = [x.dtype for x in inputs if not is_real_constant(x)]
+        dtype = DType.INT16 if DType.INT16 in widths else DType.INT8
+        return [self.operand(x, dtype) for x in inputs]
+
+    def widen(self, x: Node, scale: float) -> Node:
+        """`x` in the type that TOSA's arithmetic takes, with no zero point."""
+        if self.floating:
+            return convert(x, TensorType((), DType.FLOAT32))
+        return convert(x, TensorType((), DType.INT32, Quant(scale)))
+
+
+def is_real_constant(x: Node) -> bool:
+    return x.value is not None and x.type.quant is None
+
+
+def scaled(x: Node, factor: float) -> Node:
+    """The same stored values, standing for `factor` times as much. `convert` settles the debt."""
+    return x.typed(replace(x.type, quant=Quant(x.type.scale * factor, x.type.zero_point)))
+
+
+def convert(x: Node, like: TensorType) -> Node:
+    """`x` in the element type and scale of `like`, rounded once and saturated."""
+    wanted = like.shaped(x.shape)
+    if x.value is not None and is_real_constant(x):
+        return constant(wanted.encode(x.value), wanted.dtype).typed(wanted)
+    factor = x.type.scale / wanted.scale
+    if wanted.dtype is DType.FLOAT32:
+        if factor != 1:
+            x = tosa.Mul()(x, constant(torch.full((1,) * x.rank, factor)))
+        return x.typed(wanted)
+    if (x.dtype, x.type.zero_point) == (wanted.dtype, wanted.zero_point) and abs(factor - 1) < 1e-9:
+        return x.typed(wanted)
+    return rescale(x, [factor], wanted)
+
+
+def rescale(x: Node, factors: list[float], like: TensorType) -> Node:
+    """Multiplies the stored values by one factor, or by one for each channel."""
+    multipliers, shifts = split_scale(factors, 16 if x.dtype is DType.INT48 else 32)
+    op = tosa.Rescale(like.dtype, multipliers, shifts, x.type.zero_point, like.zero_point)
+    return op(x).typed(like.shaped(x.shape))
+
+
+def reshaped(x: Node, shape: Shape) -> Node:
+    return x if x.shape == shape else tosa.Reshape(shape)(x)
+
+
+def sliced(x: Node, axis: int, start: int, stop: int) -> Node:
+    if stop - start == x.shape[axis]:
+        return x
+    starts = tuple(start * (i == axis) for i in range(x.rank))
+    return tosa.Slice(starts, (*x.shape[:axis], stop - start, *x.shape[axis + 1 :]))(x)
+
+
+def joined(parts: list[Node], axis: int) -> Node:
+    """A concatenation of any number of parts, although TOSA's takes at most 64."""
+    while len(parts) > 1:
+        batches = [parts[i : i + 64] for i in range(0, len(parts), 64)]
+        parts = [tosa.Concat(axis)(*batch) if len(batch) > 1 else batch[0] for batch in batches]
+    return parts[0]
+
+
+def filled(like: TensorType, shape: Shape, real: float = 0.0) -> Node:
+    return convert(constant(torch.full(shape, real)), like)

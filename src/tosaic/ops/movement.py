@@ -1,0 +1,234 @@
+"""Operators that only move values. Slices, flips, repeats and most padding are all one Take."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from tosaic import tosa
+from tosaic.ir import DType, Node, Quant, Shape, TensorType, constant, with_axis
+from tosaic.ops.kernel import Window, convolve
+from tosaic.ops.lowering import Lowering, convert, joined, reshaped, sliced
+from tosaic.ops.op import AlongAxis, Pointwise, SemanticOp
+from tosaic.targets import limits
+
+
+@dataclass(frozen=True)
+class Reshape(SemanticOp):
+    shape: Shape
+    moves = True
+
+    def infer(self, x: TensorType) -> TensorType:
+        return tosa.Reshape(self.shape).infer(x)
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x.reshape(self.shape)
+
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        return reshaped(convert(x, out), self.shape)
+
+
+@dataclass(frozen=True)
+class Permute(SemanticOp):
+    order: tuple[int, ...]
+    moves = True
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.shaped([x.shape[axis] for axis in self.order])
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x.permute(self.order)
+
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        x = convert(x, out)
+        if x.rank <= limits.MAX_RANK:
+            return tosa.Transpose(self.order)(x)
+        sizes, waiting = x.shape, list(range(x.rank))
+        for axis in self.order:  # Too many axes for one step, so move each to the end in turn.
+            before = math.prod(sizes[i] for i in waiting[: waiting.index(axis)])
+            x = reshaped(x, (before, sizes[axis], x.size // before // sizes[axis]))
+            x = tosa.Transpose((0, 2, 1))(x)
+            waiting.remove(axis)
+        return reshaped(x, out.shape)
+
+
+@dataclass(frozen=True)
+class Take(AlongAxis):
+    """The elements at fixed positions along an axis. Evenly spaced ones are held as a range."""
+
+    indices: range | tuple[int, ...]
+    moves = True
+
+    @property
+    def is_slice(self) -> bool:
+        return isinstance(self.indices, range) and self.indices.step == 1
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.shaped(with_axis(x.shape, self.axis, len(self.indices)))
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        if self.is_slice:
+            return x.narrow(self.axis, self.indices[0], len(self.indices))
+        return x.index_select(self.axis, torch.tensor(self.indices))
+
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        axis, indices, size = self.axis, self.indices, x.shape[self.axis]
+        cuts = [0, *(i for i in range(1, len(indices)) if indices[i] != indices[i - 1] + 1)]
+        if len(cuts) > 2 and axis == x.rank - 1 and limits.selects_by_product(b.target, x.type):
+            return self._by_product(b, out, x)
+        x = convert(x, out)
+        if size == 1:
+            return tosa.Tile(with_axis((1,) * x.rank, axis, len(indices)))(x)
+        outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+        if len(cuts) > 2 and isinstance(indices, range):
+            return reshaped(_evenly_spaced(reshaped(x, (outer, size, inner)), indices), out.shape)
+        times = len(indices) // size
+        if len(cuts) > 2 and indices == tuple(i for i in range(size) for _ in range(times)):
+            copies = tosa.Tile((1, times, 1))(reshaped(x, (outer * size, 1, inner)))
+            return reshaped(copies, out.shape)
+        if len(cuts) > 4 and not b.target.family:
+            positions = constant(torch.tensor(indices).expand(outer, -1), DType.INT32)
+            return reshaped(tosa.Gather()(reshaped(x, (outer, size, inner)), positions), out.shape)
+        runs = [(indices[a], indices[z - 1] + 1) for a, z in pairwise([*cuts, len(indices)])]
+        return joined([sliced(x, axis, *run) for run in runs], axis)
+
+    def _by_product(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        """An NPU shuffles channels far faster with its multipliers than by copying bytes."""
+        one_hot = torch.eye(x.shape[-1], dtype=torch.int8)[list(self.indices), None, None, :]
+        return convolve(b, out, x, one_hot, torch.ones(len(self.indices)), None, Window())
+
+
+def _evenly_spaced(x: Node, indices: range) -> Node:
+    """Rows of x[outer, size, inner]: the first of each group of `step` rows."""
+    if indices.step < 0:
+        return tosa.Reverse(1)(_evenly_spaced(x, indices[::-1]))
+    outer, size, inner = x.shape
+    step, count = indices.step, len(indices)
+    if count * step > size:  # The last group is cut short, so its row goes separately.
+        last = sliced(x, 1, indices[-1], indices[-1] + 1)
+        return joined([_evenly_spaced(x, indices[:-1]), last], 1)
+    start = min(indices[0], size - count * step)
+    groups = reshaped(sliced(x, 1, start, start + count * step), (outer, count, step, inner))
+    phase = indices[0] - start
+    return reshaped(sliced(groups, 2, phase, phase + 1), (outer, count, inner))
+
+
+@dataclass(frozen=True)
+class Concat(AlongAxis):
+    moves = True
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        length = sum(x.shape[self.axis] for x in inputs)
+        return inputs[0].shaped(with_axis(inputs[0].shape, self.axis, length))
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        return torch.cat(inputs, self.axis)
+
+    def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
+        return joined([convert(x, out) for x in inputs], self.axis)
+
+
+@dataclass(frozen=True)
+class Gather(SemanticOp):
+    """Rows of values[N, K, C], at indices[N, W] that the model computes."""
+
+    moves = True
+
+    def infer(self, values: TensorType, indices: TensorType) -> TensorType:
+        return values.shaped((*indices.shape, values.shape[2]))
+
+    def evaluate(self, values: Tensor, indices: Tensor) -> Tensor:
+        return tosa.Gather().evaluate(values, indices)
+
+    def lower(self, b: Lowering, out: TensorType, values: Node, indices: Node) -> Node:
+        if b.floating:
+            indices = tosa.Cast(DType.INT32)(indices)
+        return tosa.Gather()(convert(values, out), indices)
+
+
+@dataclass(frozen=True, eq=False)
+class Pin(Pointwise):
+    """Passes a value on. All the nodes of one Pin share a scale, which may be a given one."""
+
+    dtype: DType | None = None
+    quant: Quant | None = None
+    moves = True
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        if self.dtype is None or self.quant is None:
+            return x
+        low, high = ((n - self.quant.zero_point) for n in (self.dtype.min, self.dtype.max))
+        return x.clamp(low * self.quant.scale, high * self.quant.scale)
+
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        return convert(x, out)
+
+
+def reshape(x: Node, shape: Sequence[int]) -> Node:
+    """One size may be -1."""
+    known = math.prod(n for n in shape if n != -1)
+    shape = tuple(x.size // known if n == -1 else n for n in shape)
+    if shape == x.shape:
+        return x
+    return reshape(x.inputs[0], shape) if isinstance(x.op, Reshape) else Reshape(shape)(x)
+
+
+def permute(x: Node, order: Sequence[int]) -> Node:
+    order = tuple(axis % x.rank for axis in order)
+    return x if order == tuple(range(x.rank)) else Permute(order)(x)
+
+
+def move_axis(x: Node, source: int, destination: int) -> Node:
+    order = [axis for axis in range(x.rank) if axis != source % x.rank]
+    order.insert(destination % x.rank, source)
+    return permute(x, order)
+
+
+def with_rank(x: Node, rank: int) -> Node:
+    """Prepends axes of size 1, as broadcasting does."""
+    return reshape(x, (1,) * (rank - x.rank) + x.shape)
+
+
+def take(x: Node, axis: int, indices: Sequence[int]) -> Node:
+    """Indices are not negative, and there is at least one."""
+    step = indices[1] - indices[0] if len(indices) > 1 else 1
+    spaced = range(indices[0], indices[-1] + step, step) if step else range(0)
+    even = isinstance(indices, range) or tuple(spaced) == tuple(indices)
+    if even and spaced == range(x.shape[axis]):
+        return x
+    return Take(axis % x.rank, spaced if even else tuple(indices))(x)
+
+
+def narrow(x: Node, axis: int, start: int, length: int) -> Node:
+    return take(x, axis, range(start, start + length))
+
+
+def chunks(x: Node, axis: int, count: int) -> list[Node]:
+    length = x.shape[axis] // count
+    return [narrow(x, axis, i * length, length) for i in range(count)]
+
+
+def expand(x: Node, shape: Sequence[int]) -> Node:
+    x = with_rank(x, len(shape))
+    for axis, size in enumerate(shape):
+        if x.shape[axis] != size:
+            x = take(x, axis, (0,) * size)
+    return x
+
+
+def concat(parts: Sequence[Node], axis: int) -> Node:
+    return parts[0] if len(parts) == 1 else Concat(axis % parts[0].rank)(*parts)
+
+
+def pad(x: Node, axis: int, before: int, after: int, value: float = 0) -> Node:
+    """Pads one axis with a constant; a negative amount crops."""
+    x = take(x, axis, range(max(-before, 0), x.shape[axis] - max(-after, 0)))
+
+    def margin(length: int) -> list[Node]:
+        shape = with_axis(x.shape, axis, length)
+        return [constant(torch.full(shape, value), x.dtype)] if length > 0 else []
+
+    return concat([*margin(before), x, *margin(after)], axis)

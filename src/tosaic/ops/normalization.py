@@ -1,0 +1,59 @@
+"""Softmax and the norms. They are quantised at their edges, and compute inside at 16 bits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tosaic.ir import Node, TensorType, wide
+from tosaic.ops.arithmetic import add, mul, sub
+from tosaic.ops.functions import Clamp, Function, div
+from tosaic.ops.op import AlongAxis
+from tosaic.ops.reduction import largest, mean, total
+
+NEGLIGIBLE_LOGIT = -12.0
+"""The exponential of this rounds to zero at 16 bits."""
+
+
+@dataclass(frozen=True)
+class Softmax(AlongAxis):
+    """Stays whole until masks and attention have been recognised; it is then expanded."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x.softmax(self.axis)
+
+    def weights(self, x: Node, floor: float | None) -> Node:
+        """The exponentials, with the largest at 1. A floor spends the input's bits where they count."""
+        shifted = sub(x, largest(x, [self.axis]))
+        return Function("EXP")(shifted if floor is None else Clamp(floor, 0.0)(shifted))
+
+    def normalized(self, values: Node, weights: Node) -> Node:
+        with wide():
+            mass = total(weights, [self.axis])
+        return div(values, mass)
+
+
+def log_softmax(x: Node, axis: int) -> Node:
+    with wide():
+        shifted = sub(x, largest(x, [axis]))
+        log_mass = Function("LOG")(total(Function("EXP")(shifted), [axis]))
+    return sub(shifted, log_mass)
+
+
+def variance(x: Node, axes: Sequence[int]) -> Node:
+    """With no correction. It keeps the rank."""
+    with wide():
+        deviation = sub(x, mean(x, axes))
+        squares = mul(deviation, deviation)
+    return mean(squares, axes)
+
+
+def normalize(x: Node, axes: Sequence[int], epsilon: float, centred: bool = True) -> Node:
+    """What layer, group, instance and (if not centred) RMS norm do before their gain and offset."""
+    with wide():
+        x = sub(x, mean(x, axes)) if centred else x
+        factor = Function("RSQRT")(add(mean(mul(x, x), axes), epsilon))
+    return mul(x, factor)

@@ -1,0 +1,35 @@
+"""The kinds of semantic operator. Passes and the quantiser know these, not each operator."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tosaic.ir import DType, Node, Op, TensorType, broadcast
+from tosaic.ops.lowering import Lowering
+
+
+class SemanticOp(Op):
+    """An operator on real numbers, integers (INT32) or truth values (BOOL)."""
+
+    moves: ClassVar[bool] = False
+    """Whether the result only selects among the real operands' values, and so keeps their scale."""
+
+    def lower(self, b: Lowering, out: TensorType, *inputs: Any, **_: Any) -> Node:
+        """TOSA nodes that give `out`, from each operand's Node. Constants arrive still real."""
+        raise NotImplementedError
+
+
+class Pointwise(SemanticOp):
+    """Works element by element, on operands of equal rank that broadcast. Any layout suits it."""
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return TensorType(broadcast(*(x.shape for x in inputs)), self.result_dtype(*inputs))
+
+    def result_dtype(self, *inputs: TensorType) -> DType:
+        return inputs[-1].dtype
+
+
+@dataclass(frozen=True)
+class AlongAxis(SemanticOp):
+    """Works along one axis and keeps the rank. The other axes may be in any order."""
+
+    axis: int

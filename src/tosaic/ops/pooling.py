@@ -1,0 +1,147 @@
+"""Max and average pools of x[N, C, ...], in any number of dimensions."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tosaic import tosa
+from tosaic.ir import Node, TensorType, constant
+from tosaic.ops.arithmetic import maximum, mul
+from tosaic.ops.kernel import Window
+from tosaic.ops.linear_maps import convolution, map_axis
+from tosaic.ops.lowering import Lowering, convert
+from tosaic.ops.movement import move_axis, narrow, reshape, take
+from tosaic.ops.op import SemanticOp
+from tosaic.ops.reduction import largest, mean
+from tosaic.targets import limits
+from tosaic.tosa import Pair
+
+
+@dataclass(frozen=True)
+class MaxPool(SemanticOp):
+    """Of x[N, H, W, C]. Padding takes no part."""
+
+    kernel: Pair
+    window: Window
+    moves = True
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.shaped((x.shape[0], *self.window.counts(x.shape, self.kernel), x.shape[3]))
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        top, bottom, left, right = self.window.pad
+        image = F.pad(x, (0, 0, left, right, top, bottom), value=-math.inf).permute(0, 3, 1, 2)
+        return F.max_pool2d(image, self.kernel, self.window.stride).permute(0, 2, 3, 1)
+
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        x, window = self.window.fitted(x, self.kernel)
+        return convert(tosa.MaxPool2d(self.kernel, window.stride, window.pad)(x), out)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """The windows of a pool along one axis of `size` elements."""
+
+    size: int
+    kernel: int
+    stride: int
+    padding: int = 0
+    dilation: int = 1
+    ceil_mode: bool = False
+
+    @property
+    def starts(self) -> range:
+        travel = self.size + 2 * self.padding - (self.kernel - 1) * self.dilation - 1
+        last = min(travel + self.ceil_mode * (self.stride - 1), self.size + self.padding - 1)
+        return range(-self.padding, last - self.padding + 1, self.stride)
+
+    @property
+    def edges(self) -> Pair:
+        """The padding that makes exactly these windows."""
+        return self.padding, max(self.starts[-1] + self.kernel - self.size, 0)
+
+    @property
+    def tiles(self) -> bool:
+        """Whether the windows are disjoint blocks of the input, with no gap between them."""
+        steady = self.stride == self.kernel or len(self.starts) == 1
+        return steady and self.dilation == 1 and self.edges == (0, 0)
+
+    def windows(self) -> list[list[int]]:
+        taps = range(0, self.kernel * self.dilation, self.dilation)
+        return [[at + i for i in taps if 0 <= at + i < self.size] for at in self.starts]
+
+
+def _as_blocks(x: Node, sweeps: Sequence[Sweep]) -> tuple[Node, range, list[int]] | None:
+    """Global pools, and tilings too coarse for the NPU's strides, are reductions."""
+    counts = [len(sweep.starts) for sweep in sweeps]
+    coarse = max(counts) == 1 or max(sweep.stride for sweep in sweeps) > limits.MAX_STRIDE
+    if not (coarse and all(sweep.tiles for sweep in sweeps)):
+        return None
+    shape = list(x.shape[:2])
+    for axis, (sweep, count) in enumerate(zip(sweeps, counts, strict=True), 2):
+        x = narrow(x, axis, 0, count * sweep.kernel)
+        shape += [count, sweep.kernel]
+    return reshape(x, shape), range(3, len(shape), 2), [*x.shape[:2], *counts]
+
+
+def _max_over(x: Node, axis: int, windows: list[list[int]]) -> Node:
+    taps = range(max(map(len, windows)))
+    return reduce(maximum, (take(x, axis, [w[min(i, len(w) - 1)] for w in windows]) for i in taps))
+
+
+def max_pool(x: Node, sweeps: Sequence[Sweep]) -> Node:
+    if blocks := _as_blocks(x, sweeps):
+        return reshape(largest(blocks[0], blocks[1]), blocks[2])
+    native = []
+    for axis, sweep in enumerate(sweeps, 2):
+        if sweep.dilation > 1 or axis < x.rank - 2:
+            x = _max_over(x, axis, sweep.windows())
+            sweep = Sweep(x.shape[axis], 1, 1)
+        native.append(sweep)
+    rows, columns = [Sweep(1, 1, 1), *native][-2:]
+    if rows.kernel == columns.kernel == rows.stride == columns.stride == 1:
+        return x
+    image = move_axis(reshape(x, (x.shape[0], -1, rows.size, columns.size)), 1, -1)
+    window = Window((rows.stride, columns.stride), (*rows.edges, *columns.edges))
+    y = MaxPool((rows.kernel, columns.kernel), window)(image)
+    return reshape(move_axis(y, -1, 1), (*x.shape[:2], *(len(sweep.starts) for sweep in native)))
+
+
+def average_pool(
+    x: Node, sweeps: Sequence[Sweep], count_padding: bool = True, divisor: int | None = None
+) -> Node:
+    """A depthwise convolution, which rounds once and onto the output's own scale."""
+    area = math.prod(sweep.kernel for sweep in sweeps)
+    if blocks := _as_blocks(x, sweeps):
+        y = reshape(mean(blocks[0], blocks[1]), blocks[2])
+        return y if divisor in (None, area) else mul(y, area / divisor)
+    counted = torch.ones(())
+    for sweep in sweeps:
+        margin = sweep.padding * count_padding
+        sizes = [
+            min(at + sweep.kernel, sweep.size + margin) - max(at, -margin) for at in sweep.starts
+        ]
+        counted = counted[..., None] * torch.tensor(sizes)
+    uniform = divisor is not None or bool((counted == area).all())
+    weight = torch.full((x.shape[1], 1, *(sweep.kernel for sweep in sweeps)), 1 / (divisor or area))
+    strides, edges = [sweep.stride for sweep in sweeps], [sweep.edges for sweep in sweeps]
+    y = convolution(x, weight, None, strides, edges, [1] * len(sweeps), x.shape[1])
+    return y if uniform else mul(y, constant(area / counted))
+
+
+def adaptive_pool(x: Node, sizes: Sequence[int], average: bool) -> Node:
+    pairs = list(zip(x.shape[2:], sizes, strict=True))
+    sweeps = [Sweep(old, *(old // new if old % new == 0 else 1,) * 2) for old, new in pairs]
+    if any(sweep.kernel > 1 for sweep in sweeps):
+        x = average_pool(x, sweeps) if average else max_pool(x, sweeps)
+    for axis, (old, new) in enumerate(pairs, 2):
+        if old % new:
+            windows = [list(range(i * old // new, -(-(i + 1) * old // new))) for i in range(new)]
+            matrix = torch.stack([F.one_hot(torch.tensor(w), old).float().mean(0) for w in windows])
+            x = map_axis(x, axis, matrix) if average else _max_over(x, axis, windows)
+    return x

@@ -1,0 +1,102 @@
+"""Recurrent cells, unrolled. The steps share their weights, their scales and one table.
+
+The input projection runs once for the whole sequence. Every gate goes through the same tanh,
+since sigmoid(x) = (tanh(x / 2) + 1) / 2 and both halvings fold into neighbouring operators.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from tosaic.ir import Node, wide
+from tosaic.ops.arithmetic import Mul, add, sub
+from tosaic.ops.functions import Clamp, Function
+from tosaic.ops.linear_maps import Conv, linear
+from tosaic.ops.movement import Pin, chunks, concat, narrow, reshape
+
+Kind = Literal["LSTM", "GRU", "RNN_TANH", "RNN_RELU"]
+_Step = Callable[[Node, Sequence[Node]], Sequence[Node]]
+_tanh = Function("TANH")
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The parameters of one layer in one direction, with gates in PyTorch's order."""
+
+    kind: Kind
+    input_weight: Tensor
+    hidden_weight: Tensor
+    input_bias: Tensor | None = None
+    hidden_bias: Tensor | None = None
+    projection: Tensor | None = None
+
+
+class _Layer:
+    def __init__(self, cell: Cell) -> None:
+        self._cell = cell
+        self._pins: dict[str, Pin] = {}
+        order, halved = {"LSTM": ([0, 1, 3, 2], 3), "GRU": ([0, 1, 2], 2)}.get(cell.kind, ([0], 0))
+        self._size = len(cell.input_weight) // len(order)
+
+        def arranged(rows: Tensor | None) -> Tensor:
+            rows = torch.zeros(len(cell.input_weight)) if rows is None else rows
+            gates = rows.split(self._size)
+            return torch.cat([gates[g] / (2 if i < halved else 1) for i, g in enumerate(order)])
+
+        self.enter = (arranged(cell.input_weight), arranged(cell.input_bias))
+        self._recur = Conv(arranged(cell.hidden_weight)[:, None, None], arranged(cell.hidden_bias))
+        if cell.projection is not None:
+            self._project = Conv(cell.projection[:, None, None], torch.zeros(len(cell.projection)))
+        self.step: _Step = {"LSTM": self._lstm, "GRU": self._gru}.get(cell.kind, self._plain)
+
+    def same(self, name: str, x: Node) -> Node:
+        """Gives `x` the scale that it has in every other step."""
+        return self._pins.setdefault(name, Pin())(x)
+
+    def _squash(self, x: Node) -> Node:
+        return self.same("squashed", _tanh(self.same("to squash", x)))
+
+    def _recurred(self, hidden: Node) -> Node:
+        return self.same("recurred", self._recur(hidden))
+
+    def _plain(self, entered: Node, state: Sequence[Node]) -> Sequence[Node]:
+        total = add(entered, self._recurred(state[0]))
+        return [self._squash(total) if self._cell.kind == "RNN_TANH" else Clamp(0.0)(total)]
+
+    def _lstm(self, entered: Node, state: Sequence[Node]) -> Sequence[Node]:
+        hidden, memory = state
+        gates = self._squash(add(entered, self._recurred(hidden)))
+        admit, keep, show = chunks(add(narrow(gates, -1, 0, 3 * self._size), 1.0), -1, 3)
+        update = narrow(gates, -1, 3 * self._size, self._size)
+        memory = add(Mul(0.5)(keep, memory), Mul(0.5)(admit, update))
+        hidden = Mul(0.5)(show, self._squash(memory))
+        if self._cell.projection is not None:
+            hidden = self._project(self.same("unprojected", hidden))
+        return hidden, memory
+
+    def _gru(self, entered: Node, state: Sequence[Node]) -> Sequence[Node]:
+        size, recurred = self._size, self._recurred(state[0])
+        gates = self._squash(add(*(narrow(x, -1, 0, 2 * size) for x in (entered, recurred))))
+        reset, keep = chunks(add(gates, 1.0), -1, 2)
+        given, recalled = (narrow(x, -1, 2 * size, size) for x in (entered, recurred))
+        update = self._squash(add(given, Mul(0.5)(reset, recalled)))
+        return [add(update, Mul(0.5)(keep, sub(state[0], update)))]
+
+
+def recur(
+    cell: Cell, x: Node, state: Sequence[Node], reverse: bool = False
+) -> tuple[Node, Sequence[Node]]:
+    """Runs x[T, N, I] from a state of [N, H] tensors. Returns [T, N, H] and the last state."""
+    layer, (steps, batch, _) = _Layer(cell), x.shape
+    with wide():
+        entered = reshape(linear(x, *layer.enter), (steps * batch, -1))
+        state = [layer.same("hidden", state[0]), *state[1:]]
+        outputs = {}
+        for t in reversed(range(steps)) if reverse else range(steps):
+            hidden, *rest = layer.step(narrow(entered, 0, t * batch, batch), state)
+            outputs[t] = layer.same("hidden", hidden)
+            state = [outputs[t], *rest]
+        return reshape(concat([outputs[t] for t in range(steps)], 0), (steps, batch, -1)), state

@@ -1,0 +1,148 @@
+"""Sums, extremes and their positions."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from tosaic import tosa
+from tosaic.ir import DType, Node, Quant, Shape, TensorType, with_axis
+from tosaic.ops.kernel import Window, convolve
+from tosaic.ops.lowering import Lowering, convert, filled, joined, reshaped, scaled
+from tosaic.ops.op import AlongAxis, SemanticOp
+from tosaic.targets import limits
+
+
+@dataclass(frozen=True)
+class Reduce(SemanticOp):
+    """Collapses each of `axes` to size 1."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.shaped([1 if axis in self.axes else n for axis, n in enumerate(x.shape)])
+
+    def runs(self) -> list[list[int]]:
+        """The axes, with neighbours together."""
+        runs = groupby(enumerate(sorted(self.axes)), key=lambda pair: pair[1] - pair[0])
+        return [[axis for _, axis in run] for _, run in runs]
+
+
+def _around(shape: Shape, run: list[int]) -> tuple[Shape, Shape]:
+    """The shape as [outer, reduced, inner], and as it is once the run has been reduced."""
+    parts = shape[: run[0]], shape[run[0] : run[-1] + 1], shape[run[-1] + 1 :]
+    return tuple(map(math.prod, parts)), (*parts[0], *(1,) * len(run), *parts[2])
+
+
+@dataclass(frozen=True)
+class Sum(Reduce):
+    gain: float = 1
+    """A positive factor, applied before the one rounding: a mean keeps the output's own scale."""
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        total = x.sum(self.axes, keepdim=True, dtype=x.dtype)
+        return total if self.gain == 1 else total * self.gain
+
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        x = scaled(x, self.gain)
+        if x.dtype.bits == 32:
+            for axis in self.axes:
+                x = tosa.Reduce("REDUCE_SUM", axis)(x)
+            return convert(x, out)
+        *early, last = self.runs()
+        for run in early:
+            x = _sum_run(b, x, run, _partial(x, _around(x.shape, run)[0][1]))
+        return _sum_run(b, x, last, out)
+
+
+def _partial(x: Node, count: int) -> TensorType:
+    """A 16-bit type that holds any sum of `count` elements."""
+    scale = x.type.scale * count / (128 if x.dtype is DType.INT8 else 1)
+    return TensorType((), DType.INT16, Quant(scale))
+
+
+def _sum_run(b: Lowering, x: Node, run: list[int], out: TensorType) -> Node:
+    """Sums with the multipliers, as a convolution with ones, which rounds only once."""
+    (outer, count, inner), shape = _around(x.shape, run)
+    out = out.shaped(shape)
+    if count > limits.MAX_KERNEL_AREA:
+        parts = -(-count // limits.MAX_KERNEL_AREA)
+        length = -(-count // parts)
+        x = reshaped(x, (outer, count, inner))
+        if spare := parts * length - count:
+            x = joined([x, filled(x.type, (outer, spare, inner))], 1)
+        x = _sum_run(b, reshaped(x, (outer, parts, length, inner)), [2], _partial(x, length))
+        return reshaped(_sum_run(b, x, [1], out), shape)
+    if inner == 1:
+        ones = torch.ones(1, 1, 1, count, dtype=torch.int8)
+        x = x if len(run) == 1 and run[0] == x.rank - 1 else reshaped(x, (outer, count))
+        return convolve(b, out, x, ones, torch.ones(1), None, Window())
+    rows = 1
+    if outer == 1:
+        natural = x.shape[1] if x.rank == 4 and run[-1] == 2 else 1
+        tallest = max(n for n in range(1, math.isqrt(count) + 1) if count % n == 0)
+        rows = natural if 1 < natural <= limits.MAX_KERNEL_HEIGHT else tallest
+    x = reshaped(x, (1, outer * rows, count // rows, inner))
+    ones = torch.ones(inner, rows, count // rows, 1, dtype=torch.int8)
+    return convolve(b, out, x, ones, torch.ones(inner), None, Window(), depthwise=True)
+
+
+@dataclass(frozen=True)
+class Peak(Reduce):
+    """The largest or the smallest element; for truth values, `any` and `all`."""
+
+    opcode: Literal["REDUCE_MAX", "REDUCE_MIN"] = "REDUCE_MAX"
+    moves = True
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return (x.amax if self.opcode == "REDUCE_MAX" else x.amin)(self.axes, keepdim=True)
+
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        for axis in self.axes:
+            x = tosa.Reduce(self.opcode, axis)(x)
+        return convert(x, out)
+
+
+@dataclass(frozen=True)
+class ArgMax(AlongAxis):
+    """The position of the first largest element."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(with_axis(x.shape, self.axis, 1), DType.INT32)
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x.argmax(self.axis, keepdim=True).int()
+
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        x = reshaped(x, (1, *x.shape)) if x.rank == 1 else x
+        result = reshaped(tosa.ArgMax(self.axis + x.rank - len(out.shape))(x), out.shape)
+        return tosa.Cast(DType.FLOAT32)(result) if b.floating else result.typed(out)
+
+
+def _effective(x: Node, axes: Iterable[int]) -> tuple[int, ...]:
+    return tuple(sorted({axis % x.rank for axis in axes if x.rank and x.shape[axis] > 1}))
+
+
+def total(x: Node, axes: Iterable[int]) -> Node:
+    """Like all the reductions here, this keeps the rank."""
+    axes = _effective(x, axes)
+    return Sum(axes)(x) if axes else x
+
+
+def mean(x: Node, axes: Iterable[int]) -> Node:
+    axes = _effective(x, axes)
+    return Sum(axes, 1 / math.prod(x.shape[axis] for axis in axes))(x) if axes else x
+
+
+def largest(x: Node, axes: Iterable[int]) -> Node:
+    axes = _effective(x, axes)
+    return Peak(axes)(x) if axes else x
+
+
+def smallest(x: Node, axes: Iterable[int]) -> Node:
+    axes = _effective(x, axes)
+    return Peak(axes, "REDUCE_MIN")(x) if axes else x

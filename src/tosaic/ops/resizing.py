@@ -1,0 +1,89 @@
+"""Resizing. PyTorch's own kernel says what each mode means, as one matrix for each axis."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from tosaic import tosa
+from tosaic.ir import Node, TensorType
+from tosaic.ops.linear_maps import map_axis
+from tosaic.ops.lowering import Lowering, convert, rescale
+from tosaic.ops.movement import move_axis
+from tosaic.ops.op import SemanticOp
+from tosaic.targets import Target, limits
+
+
+@dataclass(frozen=True, eq=False)
+class Resize(SemanticOp):
+    """Applies rows[new, old] and columns[new, old] to x[N, H, W, C].
+
+    `native` is the RESIZE that does the same, once legalisation has found one.
+    """
+
+    rows: Tensor
+    columns: Tensor
+    native: tosa.Resize | None = field(default=None, repr=False)
+    moves = True  # Blends stay within the input's range, and the NPU cannot rescale them.
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.shaped((x.shape[0], len(self.rows), len(self.columns), x.shape[3]))
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return (self.rows @ (self.columns @ x).flatten(2)).unflatten(2, (len(self.columns), -1))
+
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        assert self.native is not None
+        result = self.native(x)
+        if self.native.mode == "BILINEAR" and not b.floating:
+            # The weights sum to `units`, so dividing by it leaves the zero point in place too.
+            units = self.native.scale[0] * self.native.scale[2]
+            result = rescale(result, [1 / units], TensorType((), x.dtype))
+            result = result.typed(x.type.shaped(out.shape))
+        return convert(result, out)
+
+    def find_native(self, target: Target, x: TensorType) -> tosa.Resize | None:
+        for mode in ("NEAREST", "BILINEAR"):
+            rows, columns = (list(_samplings(mode, m)) for m in (self.rows, self.columns))
+            for (ny, dy, oy, by), (nx, dx, ox, bx) in product(rows, columns):
+                op = tosa.Resize(mode, (ny, dy, nx, dx), (oy, ox), (by, bx))
+                if limits.resizes(target, op, x):
+                    return op
+        return None
+
+    def by_axes(self, x: Node) -> Node:
+        """Exact where the weights are multiples of 1/127 of a row's largest; else within that."""
+        steps = [(1, self.rows), (2, self.columns)]
+        for axis, matrix in sorted(steps, key=lambda step: step[1].shape[0] / step[1].shape[1]):
+            x = map_axis(x, axis, matrix)
+        return x
+
+
+def _samplings(mode: str, matrix: Tensor) -> Iterator[tuple[int, int, int, int]]:
+    """Each (n, d, offset, border) under which RESIZE applies `matrix` along an axis."""
+    new, old = matrix.shape
+    ratio = Fraction(new, old)
+    n, d = ratio.numerator, ratio.denominator
+    candidates = [(2 * n, 2 * d, d - n), (n, d, 0), (2 * n, 2 * d, -n)]  # Centres, edges, floor.
+    if min(new, old) > 1:
+        corners = Fraction(new - 1, old - 1)
+        candidates.append((corners.numerator, corners.denominator, 0))
+    for n, d, offset in candidates:
+        border = (new - 1) * d + offset - (old - 1) * n
+        op = tosa.Resize(mode, (n, d, n, d), (offset, offset), (border, border))
+        if torch.allclose(op.weights(0, old).float(), matrix, rtol=0, atol=1e-4):
+            yield n, d, offset, border
+
+
+def resize(x: Node, matrices: Sequence[Tensor]) -> Node:
+    """Applies a matrix[new, old] along each spatial axis of x[N, C, ...]."""
+    if len(matrices) == 2:
+        return move_axis(
+            Resize(matrices[0].float(), matrices[1].float())(move_axis(x, 1, -1)), -1, 1
+        )
+    for axis, matrix in enumerate(matrices, 2):
+        x = map_axis(x, axis, matrix)
+    return x

@@ -1,0 +1,56 @@
+"""What each target accepts. Every limit is stated here once, with its reason."""
+
+from tosaic import tosa
+from tosaic.ir import TensorType
+from tosaic.targets import Target
+
+MAX_RANK = 6
+"""TOSA's 8K level allows no more axes."""
+MAX_SIDE = 65536
+"""Ethos-U's registers hold a height, a width or a depth in 16 bits."""
+MAX_STRIDE = 3
+"""Past this, Vela issues one operation for every output pixel."""
+MAX_DILATION = 2
+"""Past this, Vela fills the kernel with zeros and multiplies them."""
+MAX_KERNEL_HEIGHT = 64
+MAX_KERNEL_AREA = 4096
+"""Ethos-U's weight decoder holds no taller and no larger kernel."""
+_MAX_SELECTED_DEPTH = 1024
+_U55_UPSCALES = (2, 4, 8)
+
+
+def is_small_npu(target: Target) -> bool:
+    """Ethos-U55 and U65 share one instruction set, with no comparison, selection or gather."""
+    return target.family in ("u55", "u65")
+
+
+def selects_by_product(target: Target, x: TensorType) -> bool:
+    """Whether a product with a 0/1 matrix is a cheap way to pick channels."""
+    return bool(target.family) and x.dtype.bits <= 16 and x.shape[-1] <= _MAX_SELECTED_DEPTH
+
+
+def multiplies_matrices(target: Target, bits: int) -> bool:
+    """Ethos-U55 has no MATMUL, and Vela emulates only the 8-bit one."""
+    return not is_small_npu(target) or bits == 8
+
+
+def resizes(target: Target, op: tosa.Resize, x: TensorType) -> bool:
+    """TOSA bounds the ratio and the offsets. Ethos-U55 only enlarges, by repeated doubling."""
+    for axis in (0, 1):
+        n, d = op.scale[2 * axis : 2 * axis + 2]
+        sizes = (x.shape[1 + axis], op.infer(x).shape[1 + axis])
+        legal = n <= 2048 and d < 16 * n and n <= 256 * d and max(sizes) < 16384
+        if not (legal and -n <= op.offset[axis] < 16 * n and -16 * n <= op.border[axis] < n):
+            return False
+    if not target.family:
+        return True
+    ny, dy, nx, dx = op.scale
+    if (ny, dy) != (nx, dx) or 1 in x.shape[1:3] or x.shape[0] > 1:
+        return False
+    centred = dy == 2 and op.offset == (1 - ny // 2,) * 2
+    if not is_small_npu(target):  # Ethos-U85 divides a blend by a shift alone.
+        return ny > dy and (op.mode == "NEAREST" or ny & (ny - 1) == 0)
+    if op.mode == "BILINEAR" and centred:
+        return ny == 4
+    cornered = dy == 1 and op.offset == op.border == (0, 0)
+    return (centred or cornered) and ny // dy in _U55_UPSCALES and ny % dy == 0
