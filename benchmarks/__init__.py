@@ -1,0 +1,1 @@
+"""Sets tosaic beside ExecuTorch and the TFLite route. docs/benchmarks.md gives the method."""

@@ -1,0 +1,52 @@
+"""Measures how tosaic's compile time grows with the model. This runs in tosaic's environment."""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from benchmarks import models, results
+from benchmarks.compilers.tosaic import build
+from benchmarks.measure import warm_up
+from benchmarks.models import Case
+from benchmarks.systems import SYSTEMS, System
+
+SIZES = (20, 200)
+
+
+def convolutions(layers: int) -> Case:
+    blocks = [
+        nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU())
+        for _ in range(layers)
+    ]
+    return models.settled(nn.Sequential(*blocks), models.noise(16, 16, 16))
+
+
+def recurrence(steps: int) -> Case:
+    return models.as_is(models.ActivityLstm(), models.noise(steps, 9))
+
+
+def seconds_outside_vela(case: Case, system: System) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.process_time()  # Leaves out child processes, and Vela is one.
+        build(case, system, Path(folder))
+        return round(time.process_time() - start, 2)
+
+
+def main(folder: Path) -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    warm_up(build)
+    for name, make in {"convolution layers": convolutions, "LSTM steps": recurrence}.items():
+        for system in SYSTEMS:
+            seconds = [seconds_outside_vela(make(size), system) for size in SIZES]
+            row = {"case": name, "target": system.npu, "sizes": SIZES, "cpu_seconds": seconds}
+            results.record(folder, "scaling", row)
+            print(*(f"{key}={value}" for key, value in row.items()), flush=True)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
