@@ -1,0 +1,5 @@
+"""The `tosaic` command."""
+
+from tosaic.cli.shell import main
+
+__all__ = ["main"]

@@ -1,5 +1,5 @@
 """A program's figures, for a terminal, a page and another program."""
 
-from tosaic.report.figures import Layer, Report
+from tosaic.report.figures import Layer, Report, strict_json
 
-__all__ = ["Layer", "Report"]
+__all__ = ["Layer", "Report", "strict_json"]

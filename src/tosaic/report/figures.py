@@ -49,7 +49,7 @@ class Report:
 
     def to_json(self) -> str:
         """Strict JSON, in which an infinite ratio is the string "Infinity"."""
-        return json.dumps(_spell_non_finite(asdict(self)), indent=2, allow_nan=False)
+        return strict_json(asdict(self), indent=2)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
@@ -76,6 +76,11 @@ class Report:
         return as_text(self)
 
     __repr__ = __str__
+
+
+def strict_json(value: object, indent: int | None = None) -> str:
+    """JSON that any parser reads: infinities and NaN become strings."""
+    return json.dumps(_spell_non_finite(value), indent=indent, allow_nan=False)
 
 
 def _spell_non_finite(value: Any) -> Any:

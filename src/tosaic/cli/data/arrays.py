@@ -39,9 +39,10 @@ class Stored:
     def opened(self) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype[Any]]]:
         """The stream at its first value, the shape, whether it is in Fortran order, the type."""
         with _reading(self), self._stream() as stream:
-            old = npy.read_magic(stream) == (1, 0)
-            read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-            shape, fortran, dtype = read_header(stream)
+            if npy.read_magic(stream) == (1, 0):
+                shape, fortran, dtype = npy.read_array_header_1_0(stream)
+            else:
+                shape, fortran, dtype = npy.read_array_header_2_0(stream)
             yield stream, shape, fortran, dtype
 
     def header(self) -> tuple[tuple[int, ...], np.dtype[Any]]:

@@ -53,8 +53,9 @@ class Pixels:
                 "give one value, or one for each channel",
             )
         along_channels = (-1, 1, 1) if slot.channel_axis == -3 else (-1,)
-        centred: Array = values - np.reshape(mean, along_channels)
-        return centred / np.reshape(std, along_channels)
+        return np.asarray(
+            (values - np.reshape(mean, along_channels)) / np.reshape(std, along_channels)
+        )
 
 
 def image_source(path: Path, slot: Slot, pixels: Pixels) -> Source:

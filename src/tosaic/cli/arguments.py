@@ -1,0 +1,156 @@
+"""The commands and their flags."""
+
+import math
+import re
+from argparse import ArgumentParser, ArgumentTypeError
+from pathlib import Path
+
+from tosaic import __version__
+
+_DATA = "a .npy or .npz file, an image, or a folder of them"
+
+
+def make_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="tosaic",
+        description="Compile PyTorch models to TOSA, Ethos-U NPUs and VGF.",
+        epilog="To start: tosaic compile model.pt2 --calibration samples.npy -o out",
+    )
+    parser.add_argument("--version", action="version", version=f"tosaic {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, add_arguments, summary in (
+        ("compile", _compile, "compile a model into a folder, and print its figures"),
+        ("check", _model, "list all that stops a model from compiling; needs no data"),
+        ("run", _run, "simulate a compiled program on this computer"),
+        ("export", _export, "write a compiled program as the files that firmware loads"),
+        ("targets", None, "list the targets"),
+    ):
+        # An abbreviation that works today would break when a flag is added.
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if add_arguments:
+            add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print JSON in place of text")
+    return parser
+
+
+def _model(parser: ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL.pt2", help="from torch.export.save")
+    add = parser.add_argument_group("target").add_argument
+    add(
+        "--target",
+        default="ethos-u55-128",
+        metavar="NAME",
+        help="see `tosaic targets` (default: %(default)s)",
+    )
+    add(
+        "--precision",
+        choices=("int8", "int16", "float32"),
+        help="of the activations (default: int8, where the target has it)",
+    )
+    add("--config", type=Path, metavar="FILE", help="a Vela configuration file of your own")
+    add("--system-config", metavar="NAME", help="a System_Config section of Vela's configuration")
+    add("--memory-mode", metavar="NAME", help="a Memory_Mode section of Vela's configuration")
+
+
+def _compile(parser: ArgumentParser) -> None:
+    _model(parser)
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="FOLDER", help="where to save it"
+    )
+
+    add = parser.add_argument_group("accuracy").add_argument
+    add("--calibration", type=Path, metavar="DATA", help=f"typical inputs: {_DATA}")
+    add("--recipe", type=Path, metavar="FILE", help="reuse the scales of an earlier compile")
+    add("--min-sqnr-db", type=_number, metavar="DB", help="widen layers until outputs reach this")
+    add(
+        "--override",
+        type=_override,
+        action="append",
+        default=[],
+        metavar="MODULE=PRECISION",
+        help="int8, int16 or int4 for a module's name, pattern or class; repeatable",
+    )
+
+    add = parser.add_argument_group("speed and memory").add_argument
+    for flag, choices, meaning in (
+        ("--layout", ("contiguous", "channels_last"), "the device's order for image ports"),
+        ("--effort", ("default", "max"), "max spends compile time on cycles and accuracy"),
+        ("--optimize", ("speed", "size"), "size minimises SRAM"),
+    ):
+        add(flag, choices=choices, default=choices[0], help=f"{meaning} (default: %(default)s)")
+    add("--sram", metavar="SIZE", help="the SRAM that it must fit in, such as 512KiB")
+    add("--flash", metavar="SIZE", help="the flash that it must fit in, such as 2MiB")
+    _images(parser)
+
+
+def _run(parser: ArgumentParser) -> None:
+    _program(parser)
+    parser.add_argument("data", type=Path, metavar="DATA", help=_DATA)
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="save the results as .npz or .npy"
+    )
+    _images(parser)
+
+
+def _export(parser: ArgumentParser) -> None:
+    _program(parser)
+    parser.add_argument(
+        "files",
+        type=Path,
+        nargs="+",
+        metavar="FILE",
+        help="its suffix picks the format: .pte, .c, .tflite, .vgf or .tosa",
+    )
+
+
+def _program(parser: ArgumentParser) -> None:
+    parser.add_argument("program", type=Path, metavar="FOLDER", help="from `tosaic compile`")
+
+
+def _images(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("images, prepared in this order").add_argument
+    add(
+        "--resize",
+        type=_size,
+        metavar="SIDE|HxW",
+        help="scale the shorter side to SIDE, or stretch to HxW; then crop the centre",
+    )
+    add("--pixel-max", type=_positive, metavar="VALUE", help="the value of white (default: 1)")
+    add("--mean", type=_means, metavar="R,G,B", help="subtract one value, or one for each channel")
+    add("--std", type=_deviations, metavar="R,G,B", help="divide likewise")
+
+
+def _number(text: str) -> float:
+    try:
+        if math.isfinite(value := float(text)):
+            return value
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"{text!r} is not a finite number")
+
+
+def _positive(text: str) -> float:
+    if (value := _number(text)) <= 0:
+        raise ArgumentTypeError(f"{text} is not more than 0")
+    return value
+
+
+def _means(text: str) -> tuple[float, ...]:
+    return tuple(map(_number, text.strip("[]() ").split(",")))
+
+
+def _deviations(text: str) -> tuple[float, ...]:
+    return tuple(map(_positive, text.strip("[]() ").split(",")))
+
+
+def _size(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d{0,4}([xX×,][1-9]\d{0,4})?", text):
+        raise ArgumentTypeError(f"{text!r} is not a size such as 256 or 96x128")
+    return tuple(map(int, re.findall(r"\d+", text)))
+
+
+def _override(text: str) -> tuple[str, str]:
+    module, _, precision = text.rpartition("=")
+    if not module:
+        raise ArgumentTypeError(f"{text!r} is not MODULE=PRECISION, such as 'head.*=int16'")
+    return module, precision

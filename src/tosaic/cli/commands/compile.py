@@ -1,0 +1,54 @@
+"""`tosaic compile`"""
+
+import warnings
+from argparse import Namespace
+from dataclasses import asdict, replace
+
+import torch
+from torch.export import ExportedProgram
+
+from tosaic import api
+from tosaic.cli.data import Samples, Slot
+from tosaic.cli.options import chosen_pixels, chosen_target
+from tosaic.cli.result import Result
+from tosaic.errors import TosaicWarning
+from tosaic.frontend import load_exported
+
+
+def main(options: Namespace) -> Result:
+    target = chosen_target(options)
+    exported = load_exported(options.model)
+    calibration = None
+    if options.calibration:
+        calibration = Samples(options.calibration, _slots(exported), chosen_pixels(options))
+    program = api.compile(
+        exported,
+        target=target,
+        calibration=calibration,
+        precision=options.precision,
+        overrides=dict(options.override),
+        layout=options.layout,
+        effort=options.effort,
+        optimize=options.optimize,
+        sram=options.sram,
+        flash=options.flash,
+        min_sqnr_db=options.min_sqnr_db,
+        recipe=options.recipe,
+    )
+    program.save(options.output)
+
+    report = program.report
+    # The shell prints warnings, each once, so the summary leaves them out.
+    for message in report.warnings:
+        warnings.warn(message, TosaicWarning, stacklevel=1)
+    saved = f"Saved in {options.output}; {options.output / 'report.html'} has every layer."
+    return Result(f"{replace(report, warnings=())}\n\n{saved}", asdict(report))
+
+
+def _slots(exported: ExportedProgram) -> list[Slot]:
+    inputs = exported.graph_signature.user_inputs
+    return [
+        Slot(node.name, tuple(map(int, value.shape)), value.dtype)
+        for node in exported.graph.find_nodes(op="placeholder")
+        if node.name in inputs and isinstance(value := node.meta.get("val"), torch.Tensor)
+    ]
