@@ -1,0 +1,34 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test lint format extras
+
+demo: .venv/has-demo
+	$(BIN)/python examples/digits.py
+
+# One thread for each worker, since the workers already fill the cores.
+test: .venv/has-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+format: .venv/has-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# The tests of an extra are skipped until it is installed.
+extras: .venv/has-executorch .venv/has-vgf
+
+.venv/with-torch:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH)
+	touch $@
+
+.venv/has-%: pyproject.toml .venv/with-torch
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
