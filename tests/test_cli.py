@@ -181,6 +181,8 @@ def test_export(cli):
     data, _ = cli("export out firmware/model.c model.tflite --json")
     assert {"firmware/model.c", "firmware/model.h", "model.tflite"} <= set(data["files"])
     assert all(Path(file).stat().st_size for file in data["files"])
+    cli("export out model.bin --format tosa")
+    assert Path("model.bin").read_bytes() == handmade.cnn().tosa
 
 
 ERRORS = {

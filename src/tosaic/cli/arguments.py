@@ -101,6 +101,9 @@ def _export(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="its suffix picks the format: .pte, .c, .tflite, .vgf or .tosa",
     )
+    parser.add_argument(
+        "--format", metavar="NAME", help="in place of the suffix's; pte-quantized has integer ports"
+    )
 
 
 def _program(parser: ArgumentParser) -> None:

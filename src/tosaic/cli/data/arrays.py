@@ -158,7 +158,7 @@ def _reading(origin: Stored | Path) -> Iterator[None]:
         yield
     except InvalidInput:
         raise
-    except _DAMAGE as error:
+    except (OSError, *_DAMAGE) as error:
         raise InvalidInput(
-            f"cannot read {origin}: {error}", "save it again, with np.save or np.savez"
+            f"cannot read {origin}: {error}", "give a readable file from np.save or np.savez"
         ) from error

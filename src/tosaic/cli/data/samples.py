@@ -31,7 +31,7 @@ class Samples:
 
         items = sum(sources[0].count for sources in self._files)
         self._length, left_over = divmod(items, slots[0].batch)
-        if not items:
+        if items < 1:
             raise InvalidInput(f"{path} holds no samples", "give .npy, .npz or image files")
         if left_over:
             raise InvalidInput(
