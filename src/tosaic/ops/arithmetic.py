@@ -147,7 +147,7 @@ class Masked(Pointwise):
     """
 
     MARGIN = 16.0
-    HIDDEN = -1e30
+    HIDDEN = -3e4
 
     def evaluate(self, keep: Tensor, x: Tensor) -> Tensor:
         return torch.where(keep, x, self.HIDDEN)

@@ -15,6 +15,8 @@ MAX_DILATION = 2
 MAX_KERNEL_HEIGHT = 64
 MAX_KERNEL_AREA = 4096
 """Ethos-U's weight decoder holds no taller and no larger kernel."""
+MAX_ONE_HOT = 1 << 20
+"""A look-up by one-hot vectors holds them all at once, and no microcontroller has room for more."""
 _MAX_SELECTED_DEPTH = 1024
 _U55_UPSCALES = (2, 4, 8)
 

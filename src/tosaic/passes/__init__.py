@@ -1,0 +1,31 @@
+"""Graph-wide rewrites, and the order in which they run."""
+
+from dataclasses import replace
+
+from tosaic.ir import Graph, rewrite_graph, verify
+from tosaic.ops import SemanticOp, Where
+from tosaic.passes import algebra, attention, legalize, linear
+from tosaic.passes.layout import Arranged, arrange, arrange_ports
+from tosaic.passes.lower import lower
+from tosaic.passes.tables import fuse_tables
+from tosaic.targets import Target
+
+__all__ = ["Arranged", "lower", "optimize"]
+
+_FUSION = (*algebra.RULES, *linear.RULES)
+
+
+def optimize(graph: Graph, target: Target, channels_last: bool, state_count: int = 0) -> Arranged:
+    """The float graph that is calibrated and lowered: every node in it lowers for the target."""
+    graph = rewrite_graph(graph, algebra.RULES)
+    if not target.floating:
+        graph = rewrite_graph(graph, [attention.recognise_mask, attention.normalise_after_product])
+    graph = rewrite_graph(graph, [attention.expand_softmax.given(target.floating), *algebra.RULES])
+    arranged = arrange_ports(graph, channels_last, state_count)
+    graph = rewrite_graph(arranged.graph, _FUSION)
+    graph = rewrite_graph(arrange(rewrite_graph(graph, legalize.rules(target))), _FUSION)
+    if not target.floating:
+        graph = fuse_tables(graph)
+        if any(isinstance(node.op, Where) for node in graph.nodes):
+            graph = fuse_tables(rewrite_graph(graph, [legalize.select_by_arithmetic, *_FUSION]))
+    return replace(arranged, graph=verify(graph, SemanticOp, "optimisation"))

@@ -1,0 +1,91 @@
+"""Softmax in context: its masks, the product that follows it in attention, and its expansion."""
+
+from tosaic.ir import DType, Match, Node, constant, rewrite, wide
+from tosaic.ops import (
+    Add,
+    Masked,
+    MatMul,
+    Permute,
+    Reshape,
+    Softmax,
+    Take,
+    Where,
+    expand,
+    greater,
+    logical_not,
+    matched,
+    minimum,
+    reshape,
+    where,
+)
+from tosaic.ops.normalization import NEGLIGIBLE_LOGIT
+from tosaic.passes.algebra import as_multiple
+
+_HIDING = -1e4
+"""A logit at or under this is a mask's way of saying "leave this out"."""
+
+
+def _split_mask(x: Node, depth: int = 8) -> tuple[Node, Node] | None:
+    """`x` as where it is kept, and its value there, if a mask went into it."""
+    if x.value is not None:
+        keep = x.value > _HIDING
+        return (
+            None if keep.all() else (constant(keep, DType.BOOL), constant(x.value.where(keep, 0)))
+        )
+    if not depth or x.dtype is not DType.FLOAT32:
+        return None
+    if (multiple := as_multiple(x)) and multiple[1] <= _HIDING:  # As in (1 − mask) × lowest.
+        return greater(0.5, multiple[0]), expand(constant(0.0), x.shape)
+    if not (multiple and multiple[1] > 0) and not isinstance(
+        x.op, Add | Where | Reshape | Permute | Take
+    ):
+        return None
+    splits = [_split_mask(operand, depth - 1) for operand in x.inputs]
+    if not any(splits) or (isinstance(x.op, Add) and splits[1] and x.op.weights[1] < 0):
+        return None
+    keeps = [split[0] if split else constant(True, DType.BOOL) for split in splits]
+    values = [
+        split[1] if split else operand for split, operand in zip(splits, x.inputs, strict=True)
+    ]
+    if isinstance(x.op, Where):
+        condition = x.inputs[0]
+        for shown, hidden, when in ((1, 2, condition), (2, 1, logical_not(condition))):
+            if (kept := keeps[hidden].value) is not None and not kept.any():
+                return expand(minimum(when, keeps[shown]), x.shape), expand(values[shown], x.shape)
+        keep = where(condition, keeps[1], keeps[2])
+    else:
+        keep = x.op(keeps[0]) if len(keeps) == 1 else minimum(*keeps)
+    return expand(keep, x.shape), x.op(*values)
+
+
+@rewrite(Softmax)
+def recognise_mask(m: Match[Softmax]) -> Node | None:
+    """Takes −inf and its stand-ins out of the arithmetic, where they would ruin every scale."""
+    split = _split_mask(m.x)
+    return m.op(Masked()(*matched(*split))) if split else None
+
+
+@rewrite(MatMul)
+def normalise_after_product(m: Match[MatMul]) -> Node | None:
+    """softmax(s) @ v is (exp(s) @ v) / sum(exp(s)).
+
+    The division then touches fewer elements, and each row of weights spans all of its 8 bits,
+    where probabilities over many keys would round to nothing.
+    """
+    probabilities = m.x.inputs[0] if isinstance(m.x.op, Reshape) else m.x
+    softmax = probabilities.op
+    if not (isinstance(softmax, Softmax) and m.private(m.x, probabilities)):
+        return None
+    if softmax.axis != probabilities.rank - 1 or probabilities.shape[-1] != m.x.shape[-1]:
+        return None
+    weights = reshape(softmax.weights(probabilities.inputs[0], NEGLIGIBLE_LOGIT), m.x.shape)
+    with wide():
+        product = m.op(weights, m.inputs[1])
+    return Softmax(2).normalized(product, weights)
+
+
+@rewrite(Softmax)
+def expand_softmax(m: Match[Softmax], floating: bool) -> Node:
+    with wide():
+        weights = m.op.weights(m.x, None if floating else NEGLIGIBLE_LOGIT)
+    return m.op.normalized(weights, weights)

@@ -1,0 +1,158 @@
+"""Rewrites what a target lacks, or runs badly, into what it has. Exact unless a rule says not."""
+
+from dataclasses import replace
+
+import torch
+
+from tosaic.ir import DType, Match, Node, Rule, constant, rewrite, unsupported
+from tosaic.ops import (
+    ArgMax,
+    Conv,
+    Gather,
+    MaxPool,
+    Peak,
+    Resize,
+    Where,
+    Window,
+    add,
+    cast,
+    equal,
+    greater_equal,
+    largest,
+    logical_not,
+    matmul,
+    maximum,
+    minimum,
+    mul,
+    narrow,
+    pad,
+    permute,
+    reshape,
+    sub,
+    take,
+)
+from tosaic.ops.kernel import fold_width
+from tosaic.targets import Target, limits
+
+
+@rewrite(Resize)
+def choose_resize(m: Match[Resize], target: Target) -> Node | None:
+    if m.op.native:
+        return None
+    native = m.op.find_native(target, m.x.type)
+    return replace(m.op, native=native)(m.x) if native else m.op.by_axes(m.x)
+
+
+@rewrite(Where)
+def select_by_arithmetic(m: Match[Where]) -> Node:
+    condition, yes, no = m.inputs
+    if m.node.dtype is DType.BOOL:
+        return maximum(minimum(condition, yes), minimum(logical_not(condition), no))
+    terms = []
+    for truth, x in ((condition, yes), (logical_not(condition), no)):
+        if x.value is not None and not x.value.isfinite().all():
+            raise unsupported(
+                "this puts an infinity into a tensor, and integers cannot hold one",
+                "use a finite value just outside the range of the data",
+            )
+        terms.append(mul(cast(truth, x.dtype), x))
+    return add(*terms)
+
+
+@rewrite(Conv)
+def stride_by_packing(m: Match[Conv], longest: int) -> Node | None:
+    """Blocks of stride × stride pixels become channels, and the stride becomes 1."""
+    conv, x = m.op, m.x
+    if conv.depthwise or conv.pointwise or max(_strides(conv.window, m.node)) <= longest:
+        return None
+    weight, window = conv.weight, conv.window
+    for _ in range(2):  # The width, and then the height by way of a transposed view.
+        stride = window.stride[1]
+        if stride > longest:
+            count = window.counts(x.shape, weight.shape[1:3])[1]
+            spare = -x.shape[2] % stride
+            weight, window = fold_width(weight, window, x.shape[2], 1)
+            x = reshape(pad(x, 2, 0, spare), (*x.shape[:2], -1, x.shape[3] * stride))
+            after = count + weight.shape[2] - 1 - window.pad[2] - x.shape[2]
+            x = pad(x, 2, 0, min(after, 0))
+            window = replace(window, pad=(*window.pad[:3], max(after, 0)))
+        x, weight = permute(x, (0, 2, 1, 3)), weight.transpose(1, 2)
+        top, bottom, left, right = window.pad
+        window = Window(window.stride[::-1], (left, right, top, bottom), window.dilation[::-1])
+    return replace(conv, weight=weight.contiguous(), window=window)(x)
+
+
+def _strides(window: Window, result: Node) -> list[int]:
+    return [stride if result.shape[1 + i] > 1 else 1 for i, stride in enumerate(window.stride)]
+
+
+@rewrite(Conv, MaxPool)
+def stride_by_skipping(m: Match[Conv | MaxPool], longest: int) -> Node | None:
+    """Takes a stride that divides the one asked for, and drops the results in between."""
+    window = m.op.window
+    if window == Window() or max(strides := _strides(window, m.node)) <= longest:
+        return None
+    rows, columns = (max(n for n in range(1, longest + 1) if s % n == 0) for s in strides)
+    y = replace(m.op, window=replace(window, stride=(rows, columns)))(m.x)
+    for axis, step in ((1, strides[0] // rows), (2, strides[1] // columns)):
+        y = take(y, axis, range(0, m.node.shape[axis] * step, step))
+    return y
+
+
+@rewrite(Conv)
+def dilate_by_reshaping(m: Match[Conv]) -> Node | None:
+    """In a signal laid out as rows of `dilation` samples, a kernel's taps lie in one column."""
+    window, (batch, height, width, depth) = m.op.window, (1, 1, 1, 1, *m.x.shape)[-4:]
+    rate, (left, right) = window.dilation[1], window.pad[2:]
+    signal = m.op.weight.shape[1] == batch == height == 1 and window.stride == (1, 1)
+    if rate <= limits.MAX_DILATION or not signal or any(window.pad[:2]):
+        return None
+    x = pad(m.x, 2, left % rate, -(left % rate + width) % rate)
+    rows = -(-m.node.shape[2] // rate)
+    below = rows + m.op.weight.shape[2] - 1 - left // rate - x.shape[2] // rate
+    upright = Window(pad=(left // rate, max(below, 0), 0, 0))
+    conv = replace(m.op, weight=m.op.weight.transpose(1, 2), window=upright)
+    y = conv(reshape(x, (1, -1, rate, depth)))
+    return narrow(reshape(y, (1, 1, -1, y.shape[3])), 2, 0, m.node.shape[2])
+
+
+@rewrite(Gather)
+def gather_by_product(m: Match[Gather]) -> Node:
+    """Multiplies the rows by one-hot vectors, which reads the whole table."""
+    values, indices = m.inputs
+    rows = values.shape[1]
+    if indices.size * rows > limits.MAX_ONE_HOT or values.dtype is DType.INT32:
+        raise unsupported(
+            f"Ethos-U55 and U65 cannot look up rows, here among {rows:,}, by a computed index",
+            "do the look-up on the CPU and pass its result in, or use an Ethos-U85",
+        )
+    hits = equal(reshape(indices, (*indices.shape, 1)), constant(torch.arange(rows), DType.INT32))
+    return cast(matmul(cast(hits, DType.FLOAT32), cast(values, DType.FLOAT32)), values.dtype)
+
+
+@rewrite(Peak)
+def smallest_by_largest(m: Match[Peak]) -> Node | None:
+    if m.op.opcode == "REDUCE_MAX":
+        return None
+    if m.x.dtype is DType.BOOL:
+        return logical_not(largest(logical_not(m.x), m.op.axes))
+    return mul(largest(mul(m.x, -1), m.op.axes), -1)
+
+
+@rewrite(ArgMax)
+def position_by_comparing(m: Match[ArgMax]) -> Node:
+    """Of the elements that equal the largest, the first has the most elements after it."""
+    axis, size = m.op.axis, m.x.shape[m.op.axis]
+    remaining = torch.arange(size, 0, -1).reshape(-1, *(1,) * (m.x.rank - axis - 1))
+    hits = cast(greater_equal(m.x, largest(m.x, [axis])), DType.INT32)
+    return sub(size, largest(mul(hits, constant(remaining, DType.INT32)), [axis]))
+
+
+def rules(target: Target) -> list[Rule]:
+    chosen = [choose_resize.given(target)]
+    if target.family:
+        strides = (stride_by_packing, stride_by_skipping)
+        chosen += [*(rule.given(limits.MAX_STRIDE) for rule in strides), dilate_by_reshaping]
+    if limits.is_small_npu(target):
+        chosen += [gather_by_product, smallest_by_largest, position_by_comparing]
+    return chosen

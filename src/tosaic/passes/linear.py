@@ -1,0 +1,139 @@
+"""Linear work merges into convolutions' weights. These rules expect channels to be last."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tosaic.ir import DType, Match, Node, Op, located, rewrite
+from tosaic.ops import Add, Concat, Conv, Mul, Take, concat
+from tosaic.ops.kernel import Window
+
+
+def _absorbs(reader: Op | None, offset: bool) -> bool:
+    """Padding is added after an offset, so a padded convolution cannot take one in."""
+    return isinstance(reader, Conv) and not (offset and any(reader.window.pad))
+
+
+@rewrite(Add, Mul)
+def channel_arithmetic_to_convolution(m: Match[Add | Mul]) -> Node | None:
+    """A gain or an offset for each channel is a depthwise convolution, which the rules below merge.
+
+    One number for all channels becomes that only where it is sure to merge.
+    """
+    x, y = m.inputs
+    depth = x.shape[-1]
+    if y.value is None or x.dtype is not DType.FLOAT32 or x.shape != m.node.shape:
+        return None
+    if y.size != y.shape[-1] or not y.value.abs().max() < 1e4:
+        return None
+    after = isinstance(x.op, Conv) and m.private(x)
+    before = all(_absorbs(reader, isinstance(m.op, Add)) for reader in m.readers(m.node))
+    if y.size == 1 and not (after or before):
+        return None
+    values = y.value.flatten().expand(depth)
+    if isinstance(m.op, Mul):
+        gain, offset = values * m.op.gain, torch.zeros(depth)
+    else:
+        gain, offset = torch.full((depth,), float(m.op.weights[0])), values * m.op.weights[1]
+    return Conv(gain.reshape(-1, 1, 1, 1), offset, depthwise=True)(x)
+
+
+@rewrite(Conv)
+def merge_into_previous(m: Match[Conv]) -> Node | None:
+    """A pointwise convolution joins the one before it, if that takes fewer weights than both."""
+    first, second = m.x.op, m.op
+    if not (isinstance(first, Conv) and second.pointwise and m.private(m.x)):
+        return None
+    if second.depthwise:
+        weight = first.weight * second.weight
+    elif not first.depthwise and _cheaper(first, second, first.weight[0].numel()):
+        weight = torch.tensordot(second.weight.flatten(1), first.weight, 1)
+    else:
+        return None
+    with located(m.x.origin if second.depthwise else m.node.origin):
+        return replace(first, weight=weight, bias=second.evaluate(first.bias))(*m.x.inputs)
+
+
+@rewrite(Conv)
+def merge_into_next(m: Match[Conv]) -> Node | None:
+    """A gain and an offset for each channel join all the convolutions that read them."""
+    first, second = m.x.op, m.op
+    if not (isinstance(first, Conv) and first.pointwise and first.depthwise):
+        return None
+    if not all(_absorbs(reader, bool(first.bias.any())) for reader in m.readers(m.x)):
+        return None
+    gain, offset = (_per_input(second, values) for values in (first.weight, first.bias))
+    bias = second.bias + (second.weight * offset).sum((1, 2, 3))
+    return replace(second, weight=second.weight * gain, bias=bias)(*m.x.inputs)
+
+
+def _cheaper(first: Conv, second: Conv, fan_in: int) -> bool:
+    return len(second.weight) * fan_in <= first.weight.numel() + second.weight.numel()
+
+
+def _per_input(conv: Conv, values: Tensor) -> Tensor:
+    return values.reshape(-1, 1, 1, 1) if conv.depthwise else values.flatten()
+
+
+@rewrite(Conv)
+def absorb_channel_shuffle(m: Match[Conv]) -> Node | None:
+    """Weights pick the channels, unless they would mostly be zeros. A plain slice is free as it is."""
+    pick = m.x.op
+    if (
+        not (isinstance(pick, Take) and pick.axis == m.x.rank - 1)
+        or pick.is_slice
+        or m.op.depthwise
+    ):
+        return None
+    source = m.x.inputs[0]
+    if source.shape[-1] > 2 * len(pick.indices):
+        return None
+    weight = torch.zeros(*m.op.weight.shape[:3], source.shape[-1])
+    return replace(m.op, weight=weight.index_add(3, torch.tensor(pick.indices), m.op.weight))(
+        source
+    )
+
+
+@rewrite(Take)
+def compute_only_taken_channels(m: Match[Take]) -> Node | None:
+    """Each reader of some channels gets a convolution, and so a scale, of its own."""
+    conv, depth, readers = m.x.op, m.x.shape[-1], m.readers(m.x)
+    if not isinstance(conv, Conv) or conv.depthwise:
+        return None
+    picks = [r for r in readers if isinstance(r, Take) and r.axis == m.x.rank - 1]
+    if len(picks) < len(readers) or sum(len(pick.indices) for pick in picks) > depth:
+        return None
+    if len(picks) > 1 and len(m.op.indices) % 8:  # The NPU computes eight channels at a time.
+        return None
+    rows = list(m.op.indices)
+    with located(m.x.origin):
+        return replace(conv, weight=conv.weight[rows], bias=conv.bias[rows])(*m.x.inputs)
+
+
+@rewrite(Conv)
+def absorb_zero_padding(m: Match[Conv]) -> Node | None:
+    join = m.x.op
+    if not isinstance(join, Concat) or m.op.pointwise or join.axis not in (1, 2):
+        return None
+    parts, pad, i = list(m.x.inputs), list(m.op.window.pad), join.axis - 1
+    for side, end in ((2 * i, 0), (2 * i + 1, -1)):
+        margin, length = parts[end].value, parts[end].shape[join.axis]
+        touches = pad[side] + length < m.op.window.span(i, m.op.weight.shape[join.axis])
+        if margin is not None and not margin.any() and touches and len(parts) > 1:
+            pad[side] += length
+            del parts[end]
+    if len(parts) == len(m.x.inputs):
+        return None
+    window = Window(m.op.window.stride, (pad[0], pad[1], pad[2], pad[3]), m.op.window.dilation)
+    return replace(m.op, window=window)(concat(parts, join.axis))
+
+
+RULES = (
+    channel_arithmetic_to_convolution,
+    merge_into_previous,
+    merge_into_next,
+    absorb_channel_shuffle,
+    compute_only_taken_channels,
+    absorb_zero_padding,
+)

@@ -1,0 +1,114 @@
+"""From the semantic vocabulary to TOSA's, and the clean-up that lets Vela fuse what it can."""
+
+from tosaic import tosa
+from tosaic.ir import (
+    DType,
+    Graph,
+    Input,
+    Match,
+    Node,
+    Op,
+    TensorType,
+    constant,
+    located,
+    rebuild,
+    rewrite,
+    rewrite_graph,
+    verify,
+)
+from tosaic.ops import Lowering, SemanticOp
+from tosaic.ops.lowering import reshaped
+
+
+def lower(graph: Graph, b: Lowering) -> Graph:
+    ports: dict[Node, Node] = {}
+
+    def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
+        out = TensorType(node.shape, DType.FLOAT32) if b.floating else node.type
+        if isinstance(node.op, Input):
+            port = _port_type(node) if b.floating else out
+            ports[node] = Input(node.op.name, port)()
+            return _cast(ports[node], out.dtype)
+        if not isinstance(node.op, SemanticOp):
+            return node
+        result = node.op.lower(b, out, *inputs)
+        if (result.shape, result.dtype) != (out.shape, out.dtype):
+            raise TypeError(f"{node} from {node.origin} was lowered to {result.type}")
+        return result.typed(out)
+
+    lowered, outputs = rebuild(graph, visit), []
+    for node, result in zip(graph.outputs, lowered.outputs, strict=True):
+        with located(node.origin):
+            stored = b.operand(result, DType.INT16)
+            outputs.append(_cast(stored, _port_type(node).dtype) if b.floating else stored)
+    lowered = Graph(tuple(ports[x] for x in graph.inputs), tuple(outputs))
+    # Ethos-U55 has been seen to give zeros where equal RESCALEs were merged.
+    lowered = rewrite_graph(lowered, _CLEAN_UP, share=lambda op: not isinstance(op, tosa.Rescale))
+    return verify(_with_own_outputs(lowered), tosa.TosaOp, "lowering")
+
+
+def _port_type(node: Node) -> TensorType:
+    """Float targets compute everything as reals, but integers enter and leave as integers."""
+    return TensorType(node.shape, DType.INT8 if node.dtype is DType.BOOL else node.dtype)
+
+
+def _cast(x: Node, dtype: DType) -> Node:
+    return x if x.dtype is dtype else tosa.Cast(dtype)(x)
+
+
+def _with_own_outputs(graph: Graph) -> Graph:
+    """Each output needs a buffer that an operator writes, even an input, a constant or a repeat."""
+    outputs: list[Node] = []
+    for y in graph.outputs:
+        with located(y.origin):
+            outputs.append(tosa.Identity()(y) if not y.inputs or y in outputs else y)
+    return Graph(graph.inputs, tuple(outputs))
+
+
+@rewrite(tosa.Reshape, tosa.Transpose, tosa.Slice, tosa.Tile, tosa.Cast)
+def fold_constants(m: Match[Op]) -> Node | None:
+    if m.x.value is None:
+        return None
+    return constant(m.op.evaluate(m.x.value), m.node.dtype).typed(m.node.type)
+
+
+@rewrite(tosa.Reshape)
+def merge_reshapes(m: Match[tosa.Reshape]) -> Node | None:
+    if isinstance(m.x.op, tosa.Reshape):
+        return reshaped(m.x.inputs[0], m.op.shape).typed(m.node.type)
+    return None
+
+
+@rewrite(tosa.Slice)
+def merge_slices(m: Match[tosa.Slice]) -> Node | None:
+    if not isinstance(inner := m.x.op, tosa.Slice):
+        return None
+    start = tuple(map(sum, zip(inner.start, m.op.start, strict=True)))
+    return tosa.Slice(start, m.op.size)(*m.x.inputs).typed(m.node.type)
+
+
+@rewrite(tosa.Cast)
+def drop_round_trip(m: Match[tosa.Cast]) -> Node | None:
+    if isinstance(m.x.op, tosa.Cast) and m.x.inputs[0].dtype is m.op.dtype is DType.INT32:
+        return m.x.inputs[0]
+    return None
+
+
+@rewrite(tosa.Clamp, tosa.Table)
+def activate_at_source(m: Match[Op]) -> Node | None:
+    """Vela fuses an activation only into the operator right before it."""
+    if not isinstance(m.x.op, tosa.Reshape | tosa.Concat) or m.node.dtype is not m.x.dtype:
+        return None
+    parts = [p.inputs[0] if isinstance(p.op, tosa.Reshape) else p for p in m.x.inputs]
+    if not (
+        m.private(m.x, *m.x.inputs, *parts) and all(isinstance(p.op, tosa.Rescale) for p in parts)
+    ):
+        return None
+    activated = (
+        reshaped(m.op(part, *m.inputs[1:]).typed(m.node.type.shaped(part.shape)), x.shape)
+        for part, x in zip(parts, m.x.inputs, strict=True)
+    )
+    return m.x.op(*activated)
+
+
+_CLEAN_UP = (fold_constants, merge_reshapes, merge_slices, drop_round_trip, activate_at_source)

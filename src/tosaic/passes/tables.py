@@ -1,0 +1,72 @@
+"""Any chain of element-wise operators that depends on one tensor becomes one table."""
+
+from tosaic.ir import DType, Graph, Input, Node, TensorType, constant, rebuild
+from tosaic.ops import Clamp, Function, Masked, Pin, Pointwise, Pow, Table, Where
+
+
+def fuse_tables(graph: Graph) -> Graph:
+    roots = _roots(graph)
+    position = {node: i for i, node in enumerate(graph.nodes)}
+    outputs = set(graph.outputs)
+
+    def stands_alone(node: Node) -> bool:
+        """Whether a node is computed in any case. A first clamp is free, and bounds the range."""
+        shown = node in outputs or any(reader not in roots for reader in graph.readers[node])
+        first_clamp = isinstance(node.op, Clamp) and node.inputs[0] not in roots
+        return node not in roots or (node.dtype is DType.FLOAT32 and (shown or first_clamp))
+
+    def chain_to(end: Node) -> tuple[Node, list[Node]]:
+        """The nearest such node that `end` is a function of, and the nodes in between."""
+        chain, frontier = [], {end}
+        while True:
+            node = max(frontier, key=position.__getitem__)
+            frontier.remove(node)
+            if chain and not frontier and stands_alone(node):
+                return node, chain[::-1]
+            chain.append(node)
+            frontier.update(_varying(node))
+
+    chains: dict[Node, tuple[Node, list[Node]]] = {}
+    needed = set(outputs)
+    for node in reversed(graph.nodes):
+        if node in needed and node in roots and node.dtype is DType.FLOAT32:
+            source, chain = chain_to(node)
+            if len(chain) > 1 or isinstance(node.op, Function | Pow | Where):
+                chains[node] = source, chain
+        if node in needed:
+            needed.update([chains[node][0]] if node in chains else node.inputs)
+
+    mapped: dict[Node, Node] = {}
+
+    def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
+        source, chain = chains.get(node, (node, []))
+        mapped[node] = _table(source, chain)(mapped[source]) if chain else node.reading(inputs)
+        return mapped[node]
+
+    return rebuild(graph, visit)
+
+
+def _varying(node: Node) -> list[Node]:
+    return [x for x in node.inputs if x.value is None or x.size > 1]
+
+
+def _roots(graph: Graph) -> dict[Node, Node]:
+    """For each node that is a function of one tensor, that tensor."""
+    roots: dict[Node, Node] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Pointwise) and not isinstance(node.op, Pin | Masked):
+            sources = {roots.get(x, x) for x in _varying(node)}
+            if len(sources) == 1 and (root := sources.pop()).dtype is not DType.INT32:
+                roots[node] = root
+    return roots
+
+
+def _table(source: Node, chain: list[Node]) -> Table:
+    inside = {source: Input("x", TensorType((1,), source.dtype))()}
+    for node in chain:
+        operands = (
+            inside[x] if x.value is None else constant(x.value.reshape(1), x.dtype)
+            for x in node.inputs
+        )
+        inside[node] = node.op(*operands)
+    return Table(Graph((inside[source],), (inside[chain[-1]],)))
