@@ -1,6 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --no-compile
 
 .PHONY: demo test lint format extras
 
@@ -26,9 +27,9 @@ extras: .venv/has-executorch .venv/has-vgf
 
 .venv/with-torch:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(TORCH)
+	$(INSTALL) $(TORCH)
 	touch $@
 
 .venv/has-%: pyproject.toml .venv/with-torch
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(INSTALL) --editable ".[$*]"
 	touch $@
