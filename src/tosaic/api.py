@@ -1,0 +1,115 @@
+"""The public functions."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from tosaic import frontend
+from tosaic.errors import Obstacle, Unsupported
+from tosaic.frontend import register_decomposition
+from tosaic.passes import optimize as optimize_graph
+from tosaic.pipeline import compile_imported
+from tosaic.pipeline.options import Options, byte_count, precision_for
+from tosaic.program import Program
+from tosaic.progress import shown
+from tosaic.targets import Target, resolve_target
+from tosaic.targets.target import choose
+
+__all__ = ["check", "compile", "register_decomposition"]
+
+Model = nn.Module | ExportedProgram | str | os.PathLike[str]
+
+
+def compile(
+    model: Model,
+    example_inputs: tuple[Any, ...] | None = None,
+    *,
+    target: str | Target = "ethos-u55-128",
+    calibration: Iterable[Any] | None = None,
+    precision: str | None = None,
+    overrides: Mapping[str | type, str] | None = None,
+    layout: str = "contiguous",
+    effort: str = "default",
+    optimize: str = "speed",
+    sram: int | str | None = None,
+    flash: int | str | None = None,
+    min_sqnr_db: float | None = None,
+    metric: Callable[..., Any] | None = None,
+    min_metric: float | None = None,
+    recipe: str | os.PathLike[str] | None = None,
+    progress: bool = False,
+) -> Program:
+    """Compiles a whole model, which is never modified.
+
+    Args:
+        model: A module, an exported program, or the path of a .pt2 file.
+        example_inputs: The arguments of one call. An exported program has its own.
+        target: An NPU's name, an `EthosU`, "TOSA-1.0+INT", "TOSA-1.0+FP" or "vgf".
+        calibration: Real inputs, as tuples, tensors or dicts. A DataLoader works. It is read once.
+        precision: The activations' type: "int8", "int16", or "float32" for a float target.
+        overrides: "int8", "int16" or "int4" (weights) for a module, by name pattern or by type.
+        layout: "channels_last" lets ports that hold images or signals have channels last.
+        effort: "max" spends compile time on fewer cycles and better numbers.
+        optimize: "speed" minimises cycles, and "size" SRAM.
+        sram: A budget in bytes, or as text such as "512KiB".
+        flash: A budget for the weights and the command stream.
+        min_sqnr_db: Widens the cheapest layers until every output reaches this ratio.
+        metric: The user's own measure of a candidate program, in which more is better.
+        min_metric: Widens the cheapest layers until `metric` reaches this.
+        recipe: The recipe.json of an earlier compile, in place of calibration.
+        progress: Shows progress bars on a terminal.
+
+    Raises:
+        Unsupported: Some of the model cannot be compiled correctly for the target.
+        InvalidInput: An argument or a sample is wrong.
+        GoalNotMet: Nothing meets a budget or an accuracy floor.
+        BackendError: One of Arm's tools is missing or has failed.
+    """
+    resolved = resolve_target(target, precision)
+    options = Options(
+        target=resolved,
+        precision=precision_for(resolved, precision),
+        overrides={
+            k if isinstance(k, str) else k.__name__: v for k, v in (overrides or {}).items()
+        },
+        layout=choose("layout", layout, ["contiguous", "channels_last"]),
+        effort=choose("effort", effort, ["default", "max"]),
+        optimize=choose("goal to optimize", optimize, ["speed", "size"]),
+        sram=byte_count("sram", sram),
+        flash=byte_count("flash", flash),
+        min_sqnr_db=min_sqnr_db,
+        metric=metric,
+        min_metric=min_metric,
+        recipe=recipe,
+    )
+    with shown(progress):
+        imported = _import(model, example_inputs)
+        with torch.no_grad():
+            return compile_imported(imported, calibration, options)
+
+
+def check(
+    model: Model,
+    example_inputs: tuple[Any, ...] | None = None,
+    *,
+    target: str | Target = "ethos-u55-128",
+    precision: str | None = None,
+) -> tuple[Obstacle, ...]:
+    """Every obstacle to compiling a model, found without calibration data."""
+    resolved = resolve_target(target, precision)
+    precision_for(resolved, precision)
+    try:
+        imported = _import(model, example_inputs)
+        optimize_graph(imported.graph, resolved, False, len(imported.state))
+    except Unsupported as error:
+        return error.obstacles
+    return ()
+
+
+def _import(model: Model, example_inputs: tuple[Any, ...] | None) -> frontend.Imported:
+    loaded = frontend.load_exported(model) if isinstance(model, str | os.PathLike) else model
+    return frontend.import_program(frontend.trace(loaded, example_inputs))

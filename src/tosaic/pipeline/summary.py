@@ -1,0 +1,78 @@
+"""The report: Vela's estimates and the quantiser's findings, by the user's own modules."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+import torch
+from torch import Tensor
+
+from tosaic.ir import Graph, Origin, evaluate
+from tosaic.pipeline.options import Options
+from tosaic.pipeline.ports import Boundary
+from tosaic.pipeline.schedule import Built
+from tosaic.quantize import Diagnosis
+from tosaic.report import Layer, Report
+from tosaic.targets import EthosU
+
+
+def measure_sqnr(
+    boundary: Boundary, lowered: Graph, held: Sequence[Sequence[Tensor]]
+) -> dict[str, float]:
+    """Runs the TOSA graph, and the model as it was imported: before any rewrite."""
+    signal, noise = torch.zeros(2, len(lowered.outputs), dtype=torch.float64)
+    for sample in held:
+        expected = evaluate(boundary.imported.graph, boundary.restore(sample))
+        stored = [port.type.encode(x) for port, x in zip(lowered.inputs, sample, strict=True)]
+        results = zip(lowered.outputs, evaluate(lowered, stored), strict=True)
+        actual = boundary.leave([port.type.decode(y) for port, y in results])
+        for i, (want, got) in enumerate(zip(expected, actual, strict=True)):
+            signal[i] += want.double().square().sum()
+            noise[i] += (want.double() - got.double()).nan_to_num(0).square().sum()
+    ratios = (10 * ((signal + 1e-30) / noise).log10()).tolist() if held else []
+    return {y.name: ratio for y, ratio in zip(boundary.imported.outputs, ratios, strict=False)}
+
+
+def summarise(
+    graph: Graph, built: Built, options: Options, diagnosis: Diagnosis, sqnr_db: dict[str, float]
+) -> Report:
+    layers: dict[str, Layer] = {}
+
+    def layer_of(origin: Origin) -> Layer:
+        return layers.setdefault(
+            origin.module,
+            Layer(origin.module, origin.module_type, origin.source, options.precision),
+        )
+
+    for node in graph.nodes:
+        if node.inputs:
+            layer_of(node.origin)
+    for origin, cost in built.costs():
+        layer = layer_of(origin)
+        layers[layer.module] = replace(
+            layer,
+            cycles=layer.cycles + cost.cycles,
+            macs=layer.macs + cost.macs,
+            sram_bytes=max(layer.sram_bytes, cost.sram_bytes),
+            weight_bytes=layer.weight_bytes + cost.weight_bytes,
+        )
+    for module, finding in diagnosis.modules.items():
+        layers[module] = replace(layers.get(module, Layer(module)), **asdict(finding))
+    report = Report(
+        target=options.target.name,
+        precision=options.precision,
+        sqnr_db=sqnr_db,
+        layers=tuple(layers.values()),
+        warnings=diagnosis.warnings,
+    )
+    if not (built.npu and isinstance(options.target, EthosU)):
+        return report
+    return replace(
+        report,
+        cycles=built.npu.cycles,
+        seconds=built.npu.seconds,
+        macs=built.npu.macs,
+        sram_bytes=built.npu.sram_bytes,
+        flash_bytes=built.npu.flash_bytes,
+        sram_limit=options.sram or options.target.arena_cache_size,
+        flash_limit=options.flash,
+    )
