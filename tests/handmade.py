@@ -77,3 +77,11 @@ def streaming(target="ethos-u55-128"):
 def noise(program, seed=0):
     random = torch.Generator().manual_seed(seed)
     return [2 * torch.randn(p.shape, generator=random) for p in program.inputs]
+
+
+def awkward(target="ethos-u85-256", names=()):
+    """Ports of every type: an input that nothing reads, and outputs that are inputs or repeats."""
+    unused, x = int8_input(7), int8_input(1, 4, 4, 3)
+    wide = Input("wide", TensorType((5,), DType.INT16))()
+    y, square = convolve(x, 5), tosa.Mul()(wide, wide)
+    return program_of(Graph((unused, x, wide), (y, wide, square, y)), target, names)

@@ -12,6 +12,7 @@ from tosaic.errors import BackendError
 from tosaic.targets import EthosU
 from tosaic.tosa.reader import deserialize, port_counts
 
+ARENA_REGION = 1
 TIME_LIMIT_SECONDS = 1800
 _WORKER = Path(__file__).with_name("vela_worker.py")
 _STRATEGIES = {"speed": "Performance", "size": "Size"}

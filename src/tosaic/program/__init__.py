@@ -1,6 +1,6 @@
 """A compiled model: its ports, how it runs on the host, and its saved form."""
 
-from tosaic.program.ports import Port, State
+from tosaic.backends.ports import Port, State
 from tosaic.program.program import Program, load
 from tosaic.program.signature import Signature
 from tosaic.program.structure import Structure, describe_structure

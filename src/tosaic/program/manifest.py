@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from tosaic.backends.ports import Port, State
 from tosaic.backends.vela import NpuLayer, NpuProgram, Placement
 from tosaic.program.folder import SavedFolder, json_bytes
-from tosaic.program.ports import Port, State
 from tosaic.program.signature import Signature
 from tosaic.program.structure import Structure
 from tosaic.targets import EthosU, Target
@@ -19,7 +19,7 @@ Files = dict[str, bytes]
 
 def write_signature(signature: Signature, files: Files) -> dict[str, Any]:
     for index, state in enumerate(signature.state):
-        files[f"state{index}.bin"] = state.initial.numpy().astype(state.dtype).tobytes()
+        files[f"state{index}.bin"] = state.initial_bytes
     return {
         "inputs": [_entry(port) for port in signature.inputs],
         "outputs": [_entry(port) for port in signature.outputs],

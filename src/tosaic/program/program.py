@@ -5,18 +5,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from tosaic.backends.deployment import Deployment
+from tosaic.backends.ports import Port
 from tosaic.backends.vela import NpuProgram
-from tosaic.ir import Graph, evaluate
+from tosaic.backends.vgf import vgf_file
+from tosaic.errors import InvalidInput
+from tosaic.ir import Graph
 from tosaic.program import manifest
+from tosaic.program.export import export
 from tosaic.program.folder import SavedFolder, write_folder
-from tosaic.program.ports import Port
 from tosaic.program.signature import Signature
 from tosaic.report import Report
 from tosaic.targets import Target
-from tosaic.tosa import deserialize
+from tosaic.tosa import deserialize, simulate
 
 
 class Program:
@@ -50,7 +53,7 @@ class Program:
         For integers this is bit-exact with the TOSA graph. A buffer that the model mutates keeps
         its value for the next call.
         """
-        results = self._run_stored([*self.signature.encode(inputs, named), *self._state])
+        results = simulate(self._graph, [*self.signature.encode(inputs, named), *self._state])
         self._state = results[len(self.outputs) :]
         return self.signature.decode(results[: len(self.outputs)])
 
@@ -67,12 +70,27 @@ class Program:
         }
         if self.recipe is not None:
             files["recipe.json"] = self.recipe.encode()
+        if self.target.name == "vgf":
+            files["model.vgf"] = vgf_file(self._deployment)
         entries = manifest.write_target(self.target, files)
         entries["host_ops"] = list(self.report.host_ops)
         entries |= manifest.write_signature(self.signature, files)
         if self.npu:
             entries["npu"] = manifest.write_npu(self.npu, files)
         write_folder(Path(folder), entries, files)
+
+    def export(self, path: str | os.PathLike[str], format: str | None = None) -> list[Path]:
+        """Writes what firmware loads, and returns the files' paths.
+
+        `format` is "c", "pte", "pte-quantized", "tflite", "vgf" or "tosa"; by default the path's
+        suffix says which. A C bundle is four files beside NAME.c, or inside a folder.
+        """
+        if host_ops := ", ".join(self.report.host_ops):
+            raise InvalidInput(
+                f"this format cannot hold operators left to the CPU: {host_ops}",
+                "make the whole model run on the target; `tosaic check` lists the obstacles",
+            )
+        return export(self._deployment, Path(path), format)
 
     def __repr__(self) -> str:
         def listed(ports: tuple[Port, ...]) -> str:
@@ -85,12 +103,10 @@ class Program:
         """Read back from the bytes, so that what runs here is what is deployed."""
         return deserialize(self.tosa)
 
-    def _run_stored(self, stored: list[Tensor]) -> list[Tensor]:
-        # TOSA has no unsigned types: a uint8 port is an int8 tensor of the same bits.
-        ports = zip(stored, self._graph.inputs, strict=True)
-        inputs = [x.to(node.dtype.storage).reshape(node.shape) for x, node in ports]
-        with torch.no_grad():
-            return evaluate(self._graph, inputs)
+    @property
+    def _deployment(self) -> Deployment:
+        state = self.signature.state
+        return Deployment(self.tosa, self.target, self.npu, self.inputs, self.outputs, state)
 
 
 def load(folder: str | os.PathLike[str]) -> Program:

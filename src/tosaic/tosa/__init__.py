@@ -22,6 +22,7 @@ from tosaic.tosa.movement_ops import (
 )
 from tosaic.tosa.op import TosaOp
 from tosaic.tosa.reader import deserialize
+from tosaic.tosa.simulator import simulate
 from tosaic.tosa.tensor_ops import (
     ArgMax,
     Conv2d,
@@ -64,4 +65,5 @@ __all__ = [
     "Transpose",
     "deserialize",
     "serialize",
+    "simulate",
 ]

@@ -51,12 +51,12 @@ class Port:
         values = values.permute(inverse(self.permutation))
         if self.scale is not None:
             values = (values.double() - (self.zero_point or 0)) * self.scale
-        if values.is_floating_point() and not self._model_dtype.is_floating_point:
+        if values.is_floating_point() and not self.model_dtype.is_floating_point:
             values = values.round()
-        return values.to(self._model_dtype, memory_format=torch.contiguous_format, copy=True)
+        return values.to(self.model_dtype, memory_format=torch.contiguous_format, copy=True)
 
     @property
-    def _model_dtype(self) -> torch.dtype:
+    def model_dtype(self) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, self.torch_dtype.removeprefix("torch."))
         return dtype
 
@@ -79,7 +79,7 @@ class Port:
             )
         if np.isnan(values).any():
             raise InvalidInput(f"input {self.name} holds NaN", "replace those values with numbers")
-        return values.astype(np.float32) if self._model_dtype.is_floating_point else values
+        return values.astype(np.float32) if self.model_dtype.is_floating_point else values
 
     def _check_fits(self, values: NDArray[Any]) -> None:
         with np.errstate(invalid="ignore"):
@@ -106,3 +106,7 @@ class State:
     zero_point: int | None
     initial: Tensor = field(compare=False, repr=False)
     """As stored."""
+
+    @property
+    def initial_bytes(self) -> bytes:
+        return self.initial.numpy().astype(self.dtype).tobytes()

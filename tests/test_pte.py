@@ -1,0 +1,225 @@
+"""The .pte file in ExecuTorch's own deserialiser and runtime, and beside the Arm backend's."""
+
+import ctypes
+import shutil
+import struct
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from handmade import awkward, cnn, convolve, int8_input, noise, program_of, streaming
+from recording_npu import RecordingNpu
+
+from tosaic.ir import Graph
+
+exir = pytest.importorskip("executorch.exir")
+
+BLOCKS = [
+    "vela_bin_stream",
+    "cmd_data",
+    "weight_data",
+    "scratch_size",
+    "inputs",
+    "outputs",
+    "vela_end_stream",
+]
+
+
+def read_blocks(payload):
+    """Keeps to the rules of ExecuTorch's backends/arm/runtime/VelaBinStream.cpp."""
+    blocks, position = {}, 0
+    while position < len(payload):
+        name, size, external = struct.unpack_from("<16sIB", payload, position)
+        assert not external
+        blocks[name.rstrip(b"\0").decode()] = payload[position + 32 :][:size]
+        position += 32 + (size + 15) // 16 * 16
+    assert (list(blocks), position) == (BLOCKS, len(payload))
+    assert blocks["cmd_data"].startswith(b"COP1")
+    for side in ("inputs", "outputs"):
+        count, *words = np.frombuffer(blocks[side], "<i4").tolist()
+        blocks[side] = np.reshape(words, (count, 9))  # Six sizes, element size, offset, region.
+    return blocks
+
+
+def read_pte(data):
+    from executorch.exir._serialize._program import deserialize_pte_binary
+
+    program = deserialize_pte_binary(data).program
+    (payload,) = program.backend_delegate_data
+    return program.execution_plan[0], payload.data
+
+
+def channels_last(program):
+    def turned(port):
+        n, h, w, c = port.device_shape
+        return replace(port, shape=(n, c, h, w), permutation=(0, 2, 3, 1))
+
+    inputs, outputs = tuple(map(turned, program.inputs)), tuple(map(turned, program.outputs))
+    program.signature = replace(program.signature, inputs=inputs, outputs=outputs)
+    return program
+
+
+def one_convolution():
+    x = int8_input(1, 8, 9, 3)
+    return channels_last(program_of(Graph((x,), (convolve(x, 4),)), "ethos-u55-128"))
+
+
+def reordered():
+    """The model's order of arguments and results is not the graph's."""
+    program = awkward()
+    inputs, outputs = (
+        tuple(replace(port, index=(port.index + 1) % len(ports)) for port in ports)
+        for ports in (program.inputs, program.outputs)
+    )
+    program.signature = replace(program.signature, inputs=inputs, outputs=outputs)
+    return program
+
+
+class RecordingBackend:
+    """Does with the payload what the stock backend does, over a RecordingNpu."""
+
+    def __init__(self, library):
+        self.npu = None
+        pointers, sizes = ctypes.POINTER(ctypes.c_void_p), ctypes.POINTER(ctypes.c_size_t)
+        arguments = ctypes.c_void_p, ctypes.c_size_t, pointers, sizes, ctypes.c_int
+        self._callback = ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(self._execute)
+        pointer = ctypes.cast(self._callback, ctypes.c_void_p).value
+        ctypes.c_void_p.in_dll(library, "on_execute").value = pointer
+
+    def _execute(self, payload, payload_bytes, tensors, sizes, count):
+        blocks = read_blocks(ctypes.string_at(payload, payload_bytes))
+        (arena_bytes,) = struct.unpack("<I", blocks["scratch_size"])
+        commands, weights, arena, cache = (
+            torch.tensor(list(content), dtype=torch.uint8)
+            for content in (
+                blocks["cmd_data"],
+                blocks["weight_data"],
+                bytes(arena_bytes),
+                bytes(9999),
+            )
+        )
+        ports, input_count = [*blocks["inputs"], *blocks["outputs"]], len(blocks["inputs"])
+        assert payload % 16 == 0
+        assert sizes[:count] == [port[:7].prod() for port in ports]
+        assert all(port[7] + port[:7].prod() <= arena_bytes and port[8] == 1 for port in ports)
+        for i in range(input_count):
+            ctypes.memmove(arena.data_ptr() + int(ports[i][7]), tensors[i], sizes[i])
+        regions = weights, arena, cache
+        bases, lengths = [x.data_ptr() for x in regions], [len(x) for x in regions]
+        status = self.npu.answer(commands.data_ptr(), len(commands), bases, lengths, 3)
+        for i in range(input_count, count):
+            ctypes.memmove(tensors[i], arena.data_ptr() + int(ports[i][7]), sizes[i])
+        return status
+
+
+@pytest.fixture(scope="module")
+def backend(tmp_path_factory):
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    import executorch.extension.pybindings.portable_lib
+    import executorch.kernels.quantized
+
+    package, library = Path(executorch.__path__[0]), tmp_path_factory.mktemp("et") / "backend.so"
+    source = Path(__file__).parent / "driver" / "recording_backend.cpp"
+    includes = [package / "include", package / "include/executorch/runtime/core/portable_type/c10"]
+    flags = ["-std=c++17", "-shared", "-fPIC", "-DC10_USING_CUSTOM_GENERATED_MACROS"]
+    flags += [f"-I{folder}" for folder in includes]
+    subprocess.run(
+        ["g++", *flags, source, package / "lib/libexecutorch.so", "-o", library], check=True
+    )
+    return RecordingBackend(ctypes.CDLL(str(library)))
+
+
+def load(path):
+    from executorch.runtime import Runtime, Verification
+
+    return Runtime.get().load_program(path, verification=Verification.InternalConsistency)
+
+
+def in_model_order(ports):
+    return sorted(ports, key=lambda port: port.index)
+
+
+@pytest.mark.parametrize("make", [cnn, one_convolution, streaming, reordered])
+def test_runs_in_the_executorch_runtime(tmp_path, backend, make):
+    program = make()
+    backend.npu = RecordingNpu(None, program)
+    (path,) = program.export(tmp_path / "model.pte")
+    for _ in range(2):  # Loading the method again resets its state.
+        method = load(path).load_method("forward")
+        program.reset()
+        for step in range(3):
+            inputs = [
+                noise(program, step)[program.inputs.index(p)]
+                for p in in_model_order(program.inputs)
+            ]
+            if make is one_convolution:
+                inputs = [inputs[0].contiguous(memory_format=torch.channels_last)]
+            expected = program.run(*inputs)
+            expected = list(expected) if isinstance(expected, tuple) else [expected]
+            torch.testing.assert_close(list(method.execute(inputs)), expected)
+
+
+def test_quantized_ports_need_no_kernels(tmp_path, backend):
+    program = cnn()
+    backend.npu = RecordingNpu(None, program)
+    (path,) = program.export(tmp_path / "model.pte", format="pte-quantized")
+    assert read_pte(path.read_bytes())[0].operators == []
+    loaded, (x,) = load(path), noise(program)
+    (stored,) = loaded.load_method("forward").execute([program.inputs[0].encode(x)])
+    assert torch.equal(program.outputs[0].decode(stored), program.run(x))
+    getters = [loaded.load_method(name).execute([])[0] for name in ("input0_scale", "output0_zp")]
+    assert getters == [0.05, -3]
+
+
+def test_agrees_with_the_arm_backend(tmp_path):
+    from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+    from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    inputs = (torch.randn(1, 3, 8, 9).contiguous(memory_format=torch.channels_last),)
+    spec = EthosUCompileSpec("ethos-u55-128")
+    quantizer = EthosUQuantizer(spec).set_global(get_symmetric_quantization_config())
+    model = torch.export.export(torch.nn.Conv2d(3, 4, 3, padding=1), inputs).module()
+    model = prepare_pt2e(model, quantizer)
+    model(*inputs)
+    exported = torch.export.export(convert_pt2e(model), inputs)
+    theirs = exir.to_edge_transform_and_lower(exported, partitioner=[EthosUPartitioner(spec)])
+
+    def outline(data):
+        plan, payload = read_pte(data)
+
+        def value(index):
+            x = plan.values[index].val
+            return (x.scalar_type, x.sizes, x.dim_order) if hasattr(x, "sizes") else type(x)
+
+        blocks = read_blocks(payload)
+        return {
+            "method": (plan.name, plan.container_meta_type, plan.operators, plan.delegates[0].id),
+            "ports": list(map(value, plan.inputs + plan.outputs)),
+            "calls": [list(map(value, x.instr_args.args)) for x in plan.chains[0].instructions],
+            "on the NPU": [
+                np.delete(blocks[side], 7, 1).tolist() for side in ("inputs", "outputs")
+            ],
+        }
+
+    (ours,) = one_convolution().export(tmp_path / "model.pte")
+    assert outline(ours.read_bytes()) == outline(theirs.to_executorch().buffer)
+
+
+def test_vgf_backend(tmp_path):
+    pytest.importorskip("model_converter")
+    program = streaming("vgf")
+    plan, payload = read_pte(program.export(tmp_path / "model.pte")[0].read_bytes())
+    assert plan.delegates[0].id == "VgfBackend"
+    assert payload == program.export(tmp_path / "model.vgf")[0].read_bytes()
+    frame, history, result, kept = plan.chains[0].instructions[1].instr_args.args
+    assert history == kept
+    assert [plan.values[i].val.sizes[2:] for i in (frame, history, result)] == [
+        [1, 8],
+        [2, 8],
+        [1, 4],
+    ]
