@@ -40,8 +40,9 @@ def _worst_layers(report: Report) -> list[str]:
         return []
 
     def cells(layer: Layer) -> tuple[str, ...]:
+        error = [f"{layer.error_share:.0%} of the error"] if worst[0].error_share else []
         cycles = [f"{layer.cycles:,} cycles"] if report.cycles is not None else []
-        return layer_name(layer), f"{layer.error_share:.0%} of the error", *cycles, layer.advice
+        return layer_name(layer), *error, *cycles, layer.advice
 
     return ["Worst layers", *_columns([cells(layer) for layer in worst[:LAYERS_SHOWN]])]
 

@@ -3,14 +3,14 @@
 from argparse import Namespace
 from dataclasses import asdict
 
-from tosaic.api import check
+from tosaic import api
 from tosaic.cli.options import chosen_target
 from tosaic.cli.result import Exit, Result
 
 
 def main(options: Namespace) -> Result:
     target = chosen_target(options)
-    obstacles = check(options.model, target=target, precision=options.precision)
+    obstacles = api.check(options.model, target=target, precision=options.precision)
     data = {"target": target.name, "obstacles": [asdict(obstacle) for obstacle in obstacles]}
     if not obstacles:
         return Result(f"{options.model} has no obstacles on {target}", data)
