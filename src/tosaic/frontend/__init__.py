@@ -1,0 +1,15 @@
+"""From PyTorch to the semantic graph. Nothing else reads `torch.export`'s graphs."""
+
+from tosaic.frontend import aten  # noqa: F401 - fills the table
+from tosaic.frontend.importer import Imported, Tensorlike, import_program
+from tosaic.frontend.table import register_decomposition
+from tosaic.frontend.tracing import load_exported, trace
+
+__all__ = [
+    "Imported",
+    "Tensorlike",
+    "import_program",
+    "load_exported",
+    "register_decomposition",
+    "trace",
+]

@@ -1,0 +1,29 @@
+"""The table's entries, by family. Importing a module here enters its operators."""
+
+from tosaic.frontend.aten import (
+    activations,
+    arithmetic,
+    functions,
+    indexing,
+    layers,
+    movement,
+    products,
+    quantized,
+    recurrent,
+    reductions,
+    resampling,
+)
+
+__all__ = [
+    "activations",
+    "arithmetic",
+    "functions",
+    "indexing",
+    "layers",
+    "movement",
+    "products",
+    "quantized",
+    "recurrent",
+    "reductions",
+    "resampling",
+]

@@ -1,0 +1,196 @@
+"""An exported program's inputs, weights, state and results, as one semantic graph."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.utils._pytree import (
+    TreeSpec,
+)
+
+from tosaic.errors import InvalidInput, Unsupported
+from tosaic.frontend import limits
+from tosaic.frontend.interpreter import Interpreter, Refused, is_static
+from tosaic.frontend.traced import Traced, type_of
+from tosaic.ir import Graph, Input, Node, Shape, unsupported
+from tosaic.ir.graph import in_order
+
+
+@dataclass(frozen=True)
+class Tensorlike:
+    name: str
+    shape: Shape
+    torch_dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Imported:
+    graph: Graph
+    """Takes `inputs` and then `state`; gives `outputs` and then the new `state`."""
+    inputs: tuple[Tensorlike, ...]
+    outputs: tuple[Tensorlike, ...]
+    state: tuple[tuple[str, Tensor], ...]
+    """The name and first value of each buffer that carries something from one call to the next."""
+    out_spec: TreeSpec
+    literals: Mapping[int, object]
+    """The results that are not tensors, by position among all the leaves of `out_spec`."""
+
+
+def import_program(exported: ExportedProgram) -> Imported:
+    with torch.no_grad():
+        stored = _stored(exported)
+        # Only running the graph shows which tensors it writes. Most models write none.
+        imported, written = _import(exported, stored, state=())
+        return _import(exported, stored, written)[0] if written else imported
+
+
+def _import(
+    exported: ExportedProgram, stored: Mapping[str, Tensor], state: Iterable[str]
+) -> tuple[Imported, list[str]]:
+    signature = exported.graph_signature
+    held = {name: Traced(x, x) for name, x in stored.items()}
+    carried = {name: _port(name, stored[name]) for name in state}
+    held |= {name: Traced(stored[name], node) for name, node in carried.items()}
+    inputs: dict[Node, Tensorlike] = {}
+    arguments: list[Any] = []
+    placeholders = exported.graph.find_nodes(op="placeholder")
+    for spec, placeholder in zip(signature.input_specs, placeholders, strict=True):
+        like = placeholder.meta.get("val")
+        if spec.kind is not InputKind.USER_INPUT:
+            arguments.append(held.get(spec.target or ""))
+        elif isinstance(like, Tensor):
+            node = _port(placeholder.name, like)
+            inputs[node] = Tensorlike(placeholder.name, node.shape, like.dtype)
+            arguments.append(Traced(like, node))
+        else:
+            arguments.append(getattr(spec.arg, "value", like))
+
+    interpreter = Interpreter()
+    results = []
+    returned = interpreter.run(exported.graph_module, arguments)
+    for output, value in zip(signature.output_specs, returned, strict=True):
+        if output.kind is OutputKind.USER_OUTPUT:
+            results.append(value)
+        elif output.target in held and value is not None:
+            held[output.target].write(value.read())
+    written = [name for name, x in held.items() if x.written]
+    tensors = {i: x for i, x in enumerate(results) if isinstance(x, Traced)}
+    nodes = [x.node() for x in tensors.values()]
+    updates = _observable(nodes, {node: held[name].node() for name, node in carried.items()})
+    graph = Graph((*inputs, *updates), (*nodes, *updates.values()))
+    refused = [o for node in graph.nodes if isinstance(node.op, Refused) for o in node.op.obstacles]
+    if refused or interpreter.obstacles:
+        raise Unsupported(refused + interpreter.obstacles)
+    if not nodes:
+        raise unsupported("it returns no tensor", "return the results from forward()")
+
+    out_spec = exported.call_spec.out_spec
+    names = _output_names(out_spec, list(tensors))
+    for name, node in zip(names, nodes, strict=True):
+        _check_filled(f"output {name}", node.shape)
+    imported = Imported(
+        graph,
+        tuple(inputs.values()),
+        tuple(
+            Tensorlike(name, tuple(x.shape), x.dtype)
+            for name, x in zip(names, tensors.values(), strict=True)
+        ),
+        tuple((name, stored[name].clone()) for name, node in carried.items() if node in updates),
+        out_spec,
+        {i: x for i, x in enumerate(results) if i not in tensors},
+    )
+    return imported, written
+
+
+def _stored(exported: ExportedProgram) -> dict[str, Tensor]:
+    """The parameters, buffers and constants that the graph uses."""
+    everything = {**exported.state_dict, **exported.constants}
+    placeholders = exported.graph.find_nodes(op="placeholder")
+    stored = {}
+    for spec, placeholder in zip(exported.graph_signature.input_specs, placeholders, strict=True):
+        value = everything.get(spec.target or "")
+        if spec.target and isinstance(value, Tensor):
+            if value.is_meta:
+                raise InvalidInput(
+                    f"{spec.target} is on the meta device, and has no values",
+                    "load the model's weights before compiling it",
+                )
+            stored[spec.target] = value.detach().cpu()
+            if placeholder.users:
+                _check_finite(spec, stored[spec.target])
+    return stored
+
+
+def _check_finite(spec: InputSpec, value: Tensor) -> None:
+    """Masks hold −inf, and a bound written in the code may be either infinity."""
+    if not value.is_floating_point() or not value.numel():
+        return
+    low, high = value.float().aminmax()
+    infinite = {
+        InputKind.PARAMETER: low.isinf() or high.isinf(),
+        InputKind.BUFFER: high == torch.inf,
+    }
+    if high.isnan() or infinite.get(spec.kind, False):
+        raise InvalidInput(
+            f"{spec.target} holds {'NaN' if high.isnan() else 'infinity'}",
+            "load a checkpoint from before training diverged, or repair it with torch.nan_to_num",
+        )
+
+
+def _port(name: str, like: Tensor) -> Node:
+    if not is_static(like):
+        raise unsupported(
+            f"input {name} has the dynamic shape {list(like.shape)}, and the NPU needs fixed shapes",
+            "pass example_inputs of the shapes to compile for, or export without dynamic_shapes",
+        )
+    _check_filled(f"input {name}", tuple(like.shape))
+    limits.check_tensor(like.shape)
+    return Input(name, type_of(like))()
+
+
+def _check_filled(what: str, shape: Shape) -> None:
+    if 0 in shape:
+        raise unsupported(
+            f"{what} has the shape {list(shape)}, and TOSA has no empty tensors",
+            "leave it out of the model's arguments and results",
+        )
+
+
+def _observable(outputs: list[Node], updates: dict[Node, Node]) -> dict[Node, Node]:
+    """The state that some output depends on, now or in a later call."""
+    live: set[Node] = set()
+    while fresh := in_order(outputs, known=live) if updates else ():
+        live.update(fresh)
+        outputs = [new for old, new in updates.items() if old in live]
+    return {old: new for old, new in updates.items() if old in live}
+
+
+def _output_names(spec: TreeSpec, leaves: list[int]) -> list[str]:
+    """Names from the keys and fields on the way to each leaf, or else from its position."""
+    paths = list(_paths(spec))
+    names = []
+    for i, leaf in enumerate(leaves):
+        if all(isinstance(step, int) for step in paths[leaf]):
+            names.append("output" if len(leaves) == 1 else f"output_{i}")
+        else:
+            steps = ["output"] * isinstance(paths[leaf][0], int) + paths[leaf]
+            names.append("_".join(map(str, steps)))
+    return [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]
+
+
+def _paths(spec: TreeSpec) -> Iterable[list[int | str]]:
+    if spec.is_leaf():
+        yield []
+        return
+    keys: Any = getattr(spec.context, "_fields", None)
+    if isinstance(spec.type, type) and (issubclass(spec.type, Mapping) or is_dataclass(spec.type)):
+        context = spec.context if isinstance(spec.context, list | tuple) else ()
+        keys = next((part for part in context if isinstance(part, list)), context)
+    named = keys is not None and len(keys) == spec.num_children
+    for i, child in enumerate(spec.children()):
+        for rest in _paths(child):
+            yield [str(keys[i]) if named else i, *rest]

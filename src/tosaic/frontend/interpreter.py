@@ -1,0 +1,382 @@
+"""Runs an exported graph on traced tensors, which leaves the semantic graph behind.
+
+Each call is the first of these that applies: folded, decomposed by the user, built from the table,
+rearranged, decomposed by PyTorch, refused.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._decomp import decomposition_table
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
+
+from tosaic import ops
+from tosaic.errors import Obstacle, Unsupported
+from tosaic.frontend import limits, table
+from tosaic.frontend.origins import origin_of
+from tosaic.frontend.rearrange import numbered, rearranged
+from tosaic.frontend.traced import Content, Traced, View, shadow, type_of
+from tosaic.frontend.values import as_node, converted
+from tosaic.ir import DType, Node, Op, TensorType, current_origin, located, unsupported
+
+Arguments = dict[str, Any]
+DATA_DEPENDENT = (
+    "a size or a Python number here depends on the data, and the NPU needs fixed shapes",
+    "keep every element and mask with torch.where, or do this step outside the model",
+)
+_MAX_DEPTH = 24
+"""Some of PyTorch's decompositions lead back to themselves."""
+_WRAPPING = frozenset({"add", "sub", "rsub", "mul", "neg", "pow", "square", "bitwise_not"})
+_NARROW = (torch.uint8, torch.int8, torch.int16)
+_RANDOM_ONLY_IN_TRAINING = ("dropout", "attention", "rrelu", "lstm", "gru", "rnn")
+
+
+@dataclass(frozen=True, eq=False)
+class Refused(Op):
+    """Stands for a result that cannot be compiled. It matters only if an output needs it."""
+
+    obstacles: tuple[Obstacle, ...]
+    type: TensorType
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return self.type
+
+
+class Interpreter(TorchDispatchMode):
+    """As a dispatch mode, it also receives each operator that a decomposition calls."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.obstacles: list[Obstacle] = []
+        """Those that leave even the result's shape unknown."""
+        self._depth = 0
+
+    def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
+        limits.check_operators(len(module.graph.nodes))
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for call in module.graph.nodes:
+            if call.op == "get_attr":
+                values[call] = attrgetter(call.target)(module)
+            elif call.op == "call_function" and all(x in values for x in call.all_input_nodes):
+                args, kwargs = fx.map_arg((call.args, call.kwargs), values.__getitem__)
+                with located(origin_of(call, current_origin())):
+                    try:
+                        values[call] = self._step(call, args, kwargs)
+                    except Unsupported as error:
+                        self.obstacles += error.obstacles
+        return fx.map_arg(module.graph.output_node().args[0], values.get)
+
+    def _step(self, call: fx.Node, args: Any, kwargs: Any) -> Any:
+        target: Any = call.target
+        if isinstance(target, HigherOrderOperator):
+            return self._region(target.name(), args)
+        if not isinstance(target, OpOverload):
+            with self:  # Indexing a tuple, or arithmetic on sizes.
+                return target(*args, **kwargs)
+        recorded = tree_leaves(like := call.meta.get("val"))
+        fixed = all(isinstance(x, Tensor) and is_static(x) for x in recorded)
+        return self.call(target, args, kwargs, like if fixed else None)
+
+    def _region(self, name: str, args: Sequence[Any]) -> Any:
+        if name in ("wrap_with_set_grad_enabled", "wrap_with_autocast"):
+            at = next(i for i, x in enumerate(args) if isinstance(x, fx.GraphModule))
+            return self.run(args[at], args[at + 1 :])
+        if name != "cond":
+            raise unsupported(
+                f"{name} is control flow, which an NPU's fixed program cannot hold",
+                "write it as a Python loop of fixed length",
+            )
+        condition, yes, no, operands = args
+        if not isinstance(condition, Tensor):
+            return self.run(yes if condition else no, operands)
+        pairs = list(zip(self.run(yes, operands), self.run(no, operands), strict=True))
+        if any(x is None or y is None or x.shape != y.shape for x, y in pairs):
+            raise unsupported(*DATA_DEPENDENT)
+        with self:
+            return [torch.where(condition.reshape(()).bool(), x, y) for x, y in pairs]
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.inplace_view in op.tags:
+            raise NotImplementedError(f"{op} changes a tensor's shape in place")
+        return self.call(op, args, kwargs or {})
+
+    def call(self, op: OpOverload, args: Any, kwargs: Any, like: Any = None) -> Any:
+        """`like` has the result's shapes and types, where they are known already."""
+        if not op._schema.returns and not op._schema.is_mutable:
+            return None  # An assertion, or a hint to the exporter.
+        named = tree_map_only(Tensor, _traced, table.named_arguments(op, args, kwargs))
+        if op._schema.is_mutable:
+            return self._write(op, named, like)
+        contents = self._compute(op, named, like)
+        if not any(result.alias_info for result in op._schema.returns):
+            return contents
+        return self._as_views(op, named, contents)
+
+    def _write(self, op: OpOverload, named: Arguments, like: Any) -> Any:
+        pure, written = _pure_form(op)
+        values = [x for name, x in named.items() if name == "self" or name not in written]
+        named_pure = table.named_arguments(pure, values, {})
+        if torch.Tag.inplace_view in op.tags:
+            return self.call(pure, (), named_pure, like)
+        targets = [named[name] for name in written]
+        results = self._compute(pure, named_pure, like)
+        for target, result in zip(targets, tree_leaves(results), strict=True):
+            content = result.read()
+            if isinstance(content, Tensor):
+                target.write(content.to(target.dtype))
+            else:
+                target.write(converted(content, type_of(target).dtype))
+        return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _as_views(self, op: OpOverload, named: Arguments, results: Any) -> Any:
+        """Links each result to the first argument, if with these strides it is a view of that."""
+        key, source = next(iter(named.items()))
+        if not isinstance(source, Traced) or op is torch.ops.aten.lift_fresh.default:
+            return results
+
+        def apply(x: Tensor) -> list[Tensor]:
+            others = tree_map_only(Traced, _constant_or_shadow, named | {key: None})
+            return tree_leaves(_invoke(op, others | {key: x}, x.device))
+
+        base = shadow(source)
+        shadows = apply(base)
+
+        def linked(i: int, x: Traced) -> Traced:
+            if shadows[i] is base:
+                return source
+            if not torch._C._is_alias_of(shadows[i], base):
+                return x
+            view = View(
+                source,
+                lambda whole: apply(whole)[i],
+                lambda: tree_leaves(self._compute(op, named, results))[i].read(),
+            )
+            return Traced(x, x.read(), view)
+
+        views = [linked(i, x) for i, x in enumerate(tree_leaves(results))]
+        return tree_structure(results).unflatten(views)
+
+    def _compute(self, op: OpOverload, named: Arguments, like: Any) -> Any:
+        """The results of an operator that writes nothing, each a tensor of its own."""
+        operands = [x for x in tree_leaves(named) if isinstance(x, Traced)]
+        varying = [node for x in operands if isinstance(node := x.read(), Node)]
+        if _reads_only_types(op):
+            named = tree_map_only(
+                Traced, lambda x: torch.empty_like(shadow(x), device="cpu"), named
+            )
+            varying = []
+        if not varying and not _is_random(op):
+            if isinstance(like, Tensor):
+                limits.check_tensor(like.shape)
+            folded = _invoke(op, tree_map_only(Traced, Traced.read, named), "cpu")
+            if "empty" in table.name_of(op):
+                folded.zero_()  # The same model must give the same bytes.
+            return tree_map_only(Tensor, _traced, folded)
+        if table.name_of(op).startswith(("sym_", "is_same_size")):
+            return _invoke(op, tree_map_only(Traced, shadow, named), "meta")
+        like = _predict(op, named) if like is None else like
+        likes = [x for x in tree_leaves(like) if isinstance(x, Tensor)]
+        try:
+            contents = self._contents(op, named, likes)
+        except Unsupported as error:
+            contents = [Refused(error.obstacles, type_of(x))(*varying) for x in likes]
+        results = iter(Traced(x, content) for x, content in zip(likes, contents, strict=True))
+        return tree_map_only(Tensor, lambda _: next(results), like)
+
+    def _contents(self, op: OpOverload, named: Arguments, likes: list[Tensor]) -> list[Content]:
+        for x in likes:
+            limits.check_tensor(x.shape)
+        if not any(x.numel() for x in likes):
+            return [torch.zeros(x.shape, dtype=x.dtype) for x in likes]
+        name = table.name_of(op)
+        _check_meaning(op, named, likes[0])
+        built: Any
+        if custom := table.DECOMPOSITIONS.get(op) or table.DECOMPOSITIONS.get(op.overloadpacket):
+            built = self._decomposed(custom, op, named, likes)
+        else:
+            nodes = tree_map_only(Traced, Traced.node, named)
+            built = table.build(op, nodes, type_of(likes[0]))
+            if built is None and name in table.REARRANGEMENTS:
+                built = _rearranged(op, named, type_of(likes[0]).dtype)
+            if built is None:
+                built = self._decomposed_by_pytorch(op, named, likes)
+        given = [x for x in tree_leaves(built) if x is not None]
+        # A builder may leave out trailing results that only training needs.
+        spare = _no_lowering(f"the extra results of {op}").obstacles
+        given += [Refused(spare, type_of(x))() for x in likes[len(given) :]]
+        return [_conformed(content, x) for content, x in zip(given, likes, strict=True)]
+
+    def _decomposed_by_pytorch(self, op: OpOverload, named: Arguments, likes: list[Tensor]) -> Any:
+        functions = [decomposition_table.get(op), op.decompose]
+        for function in filter(None, functions[:: -1 if op._can_decompose() else 1]):
+            try:
+                contents = self._decomposed(function, op, named, likes)
+            except Unsupported:
+                continue
+            if contents is not None:
+                return contents
+        raise _no_lowering(str(op))
+
+    def _decomposed(
+        self, function: Callable[..., Any], op: OpOverload, named: Arguments, likes: list[Tensor]
+    ) -> list[Content] | None:
+        if self._depth > _MAX_DEPTH:
+            raise _no_lowering(str(op))
+        args, kwargs = _split(op, named)
+        self._depth += 1
+        try:
+            # Below autograd, composite operators arrive whole instead of in pieces.
+            with torch._C._AutoDispatchBelowADInplaceOrView(), self:
+                results = function(*args, **kwargs)
+        except Unsupported:
+            raise
+        except Exception as error:
+            raise unsupported(
+                f"the decomposition of {op} failed: {type(error).__name__}: {error}",
+                "correct it, using only operations that torch.export can trace",
+            ) from error
+        finally:
+            self._depth -= 1
+        if results is NotImplemented:
+            return None
+        tensors = [_traced(x) for x in tree_leaves(results) if isinstance(x, Tensor)]
+        got, wanted = ([list(x.shape) for x in xs] for xs in (tensors, likes))
+        if got != wanted:
+            raise unsupported(
+                f"the decomposition of {op} gives shapes {got}, but the operator gives {wanted}",
+                "make the decomposition return what the operator returns",
+            )
+        return [x.read() for x in tensors]
+
+
+def is_static(x: Tensor) -> bool:
+    return all(isinstance(n, int) for n in (*x.shape, *x.stride(), x.storage_offset()))
+
+
+def _traced(x: Tensor) -> Traced:
+    return x if isinstance(x, Traced) else Traced(x, x.detach())
+
+
+def _constant_or_shadow(x: Traced) -> Tensor:
+    content = x.read()
+    return content if isinstance(content, Tensor) and not x.is_floating_point() else shadow(x)
+
+
+def _split(op: OpOverload, named: Arguments) -> tuple[list[Any], Arguments]:
+    schema = op._schema.arguments
+    args = [named[a.name] for a in schema if not a.kwarg_only]
+    keyed = [a for a in schema if a.kwarg_only and named[a.name] is not a.default_value]
+    return args, {a.name: named[a.name] for a in keyed}
+
+
+def _invoke(op: OpOverload, named: Arguments, device: str | torch.device) -> Any:
+    args, kwargs = _split(op, named | {"device": torch.device(device)})
+    return op(*args, **kwargs)
+
+
+def _predict(op: OpOverload, named: Arguments) -> Any:
+    """The results' shapes and types. Constant selectors may decide them."""
+    shadows = {
+        name: tree_map_only(Traced, _constant_or_shadow if name in table.SELECTORS else shadow, x)
+        for name, x in named.items()
+    }
+    try:
+        return _invoke(op, shadows, "meta")
+    except RuntimeError as error:
+        if "index" in shadows:  # Some kernels want the index on the same device.
+            return _invoke(op, tree_map_only(Traced, shadow, named), "meta")
+        raise unsupported(*DATA_DEPENDENT) from error
+
+
+def _rearranged(op: OpOverload, named: Arguments, kind: DType) -> list[Content] | None:
+    selectors = {name: named[name] for name in named.keys() & table.SELECTORS}
+    selectors = tree_map_only(Traced, Traced.read, selectors)
+    if any(isinstance(x, Node) for x in tree_leaves(selectors)):
+        return None
+    moved = {name: x for name, x in named.items() if name not in selectors}
+    sources = [converted(x.node(), kind) for x in tree_leaves(moved) if isinstance(x, Traced)]
+    positions = iter(numbered(sources))
+    moved = tree_map_only(Traced, lambda _: next(positions).double(), moved)
+    results = tree_leaves(_invoke(op, moved | selectors, "cpu"))
+    return [rearranged(sources, x.long()) if x.numel() else x for x in results]
+
+
+def _conformed(content: Content, like: Tensor) -> Content:
+    if not like.numel():
+        return torch.zeros(like.shape, dtype=like.dtype)
+    if isinstance(content, Node) and content.value is not None:
+        content = content.value
+    if isinstance(content, Tensor):
+        values = content.reshape(like.shape).to(like.dtype)
+        return torch.empty_like(shadow(like), device="cpu").copy_(values)
+    return converted(ops.reshape(as_node(content), tuple(like.shape)), type_of(like).dtype)
+
+
+def _check_meaning(op: OpOverload, named: Arguments, like: Tensor) -> None:
+    """Refuses what depends on more than the operands' values: chance, widths or storage."""
+    name, first = table.name_of(op), next(iter(named.values()), None)
+    if _is_random(op):
+        raise unsupported(
+            f"{op} draws random numbers, and a compiled program is deterministic",
+            "draw them outside the model, and pass them in as an input",
+        )
+    if name in _WRAPPING and like.dtype in _NARROW:
+        raise unsupported(
+            f"arithmetic in {like.dtype} wraps around, and tosaic's integers have 32 bits",
+            "convert with .int() or .float() first",
+        )
+    reinterprets = op is torch.ops.aten.view.dtype and first.dtype != like.dtype
+    strided = name.startswith("as_strided") and (
+        first.storage_offset() or not first.is_contiguous()
+    )
+    if reinterprets or strided:
+        raise unsupported(
+            f"{op} depends on how this tensor lies in memory",
+            "convert with .to(), or call .contiguous().clone() before as_strided",
+        )
+
+
+def _no_lowering(what: str) -> Unsupported:
+    return unsupported(
+        f"TOSA has no equivalent of {what} with these arguments",
+        "write it with other operations, give it a decomposition with "
+        "tosaic.register_decomposition, or do this step outside the model",
+    )
+
+
+@cache
+def _is_random(op: OpOverload) -> bool:
+    optional = any(word in table.name_of(op) for word in _RANDOM_ONLY_IN_TRAINING)
+    return torch.Tag.nondeterministic_seeded in op.tags and not optional
+
+
+@cache
+def _reads_only_types(op: OpOverload) -> bool:
+    name = table.name_of(op)
+    return name.startswith("new_") or name.endswith("_like") or name == "zero"
+
+
+@cache
+def _pure_form(op: OpOverload) -> tuple[OpOverload, list[str]]:
+    """The operator that returns what `op` writes, and the names of the arguments written."""
+    schema = op._schema.arguments
+    written = [a.name for a in schema if a.alias_info and a.alias_info.is_write]
+    wanted = [str(a.type) for a in schema if a.name == "self" or a.name not in written]
+    name = op._opname
+    if name.startswith("__i"):
+        name = "__" + name.removeprefix("__i")
+    packet = getattr(
+        getattr(torch.ops, op.namespace), name if "__" in name else name.rstrip("_"), None
+    )
+    for overload in packet.overloads() if packet else ():
+        pure = getattr(packet, overload)
+        if not pure._schema.is_mutable and [str(a.type) for a in pure._schema.arguments] == wanted:
+            return pure, written
+    raise _no_lowering(str(op))

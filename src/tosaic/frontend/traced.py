@@ -1,0 +1,112 @@
+"""A tensor whose content is a node or a constant, with PyTorch's rules for views and writes.
+
+A write is only noted. It is merged into the storage's owner if and when another alias is read, so
+the usual `relu_` costs nothing, and no graph has to be functionalised beforehand.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from tosaic.frontend.rearrange import numbered, rearranged
+from tosaic.frontend.values import as_node, kind_of
+from tosaic.ir import Node, TensorType
+
+Content = Node | Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    source: "Traced"
+    of_tensor: Callable[[Tensor], Tensor]
+    """The same view of a real tensor."""
+    recompute: Callable[[], Content]
+
+
+class Traced(Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, like: Tensor, content: Content, view: View | None = None) -> "Traced":
+        return Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device="cpu"
+        )
+
+    def __init__(self, like: Tensor, content: Content, view: View | None = None) -> None:
+        self._content, self._view = content, view
+        self._node: Node | None = None
+        self._unmerged: list[tuple[Traced, Content]] = []
+        self._writes: int = self._owner._writes if view else 0
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+        raise TypeError("a traced tensor has no values outside the interpreter")
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"Traced({self._content!r})"
+
+    @property
+    def written(self) -> bool:
+        return self._writes > 0
+
+    def read(self) -> Content:
+        if self._view and self._writes != self._owner._writes:
+            self._view.source.read()
+            self._hold(self._view.recompute())
+            self._writes = self._owner._writes
+        while self._unmerged:
+            self._hold(self._merged(*self._unmerged.pop(0)))
+        return self._content
+
+    def node(self) -> Node:
+        """The content as a node. A constant is converted once, however many read it."""
+        content = self.read()
+        self._node = self._node or as_node(content)
+        return self._node
+
+    def write(self, content: Content) -> None:
+        owner = self._owner
+        owner._writes += 1
+        self._writes = owner._writes
+        self._hold(content)
+        if self._view:
+            owner._unmerged = [w for w in owner._unmerged if w[0] is not self] + [(self, content)]
+        else:
+            self._unmerged = []
+
+    @property
+    def _owner(self) -> "Traced":
+        return self._view.source._owner if self._view else self
+
+    def _hold(self, content: Content) -> None:
+        self._content = content if isinstance(content, Node) else self._laid_out(content)
+        self._node = None
+
+    def _merged(self, part: "Traced", content: Content) -> Content:
+        if isinstance(self._content, Tensor) and isinstance(content, Tensor):
+            whole = self._laid_out(self._content)
+            part._within(whole).copy_(content)
+            return whole
+        sources = [as_node(self._content), as_node(content)]
+        old, new = numbered(sources)
+        positions = self._laid_out(old)
+        part._within(positions).copy_(new)
+        return rearranged(sources, positions)
+
+    def _within(self, whole: Tensor) -> Tensor:
+        return self._view.of_tensor(self._view.source._within(whole)) if self._view else whole
+
+    def _laid_out(self, values: Tensor) -> Tensor:
+        """A copy with this tensor's strides, so that each of its views can be taken again."""
+        return torch.empty_like(shadow(self), dtype=values.dtype, device="cpu").copy_(values)
+
+
+def shadow(x: Tensor) -> Tensor:
+    """A tensor of the same shape, type and strides, with no data."""
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def type_of(x: Tensor) -> TensorType:
+    return TensorType(tuple(x.shape), kind_of(x.dtype))

@@ -1,0 +1,160 @@
+"""Gets an ExportedProgram with fixed shapes, and leaves the user's model exactly as it was."""
+
+import copy
+import logging
+import os
+import threading
+import traceback
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from functools import partial
+from io import StringIO
+from pathlib import Path
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from tosaic.errors import InvalidInput, Obstacle, Unsupported
+from tosaic.frontend import records
+from tosaic.frontend.interpreter import is_static
+from tosaic.frontend.origins import users_line
+from tosaic.frontend.training import check_mode
+from tosaic.ir import Origin
+
+_EXPORTING = threading.RLock()
+"""Exporting and loading swap PyTorch's global state while they run."""
+_CONTAINERS = (nn.Module, dict, list, set, tuple, MethodType, partial)
+_SAVE = "save the model with torch.export.save(torch.export.export(model, inputs), 'model.pt2')"
+
+
+def load_exported(path: str | os.PathLike[str]) -> ExportedProgram:
+    path = Path(path)
+    if not path.is_file():
+        raise InvalidInput(f"there is no file {path}", "check the path")
+    if not zipfile.is_zipfile(path):
+        raise InvalidInput(f"{path} is not a .pt2 file", _SAVE)
+    try:
+        with _EXPORTING, _hushed(), path.open("rb") as file:
+            return torch.export.load(file)
+    except Exception as error:
+        raise InvalidInput(
+            f"PyTorch {torch.__version__} cannot read {path} as an exported program: it may be a "
+            "checkpoint, be damaged, or use an operator that has not been imported",
+            _SAVE,
+        ) from error
+
+
+def trace(model: nn.Module | ExportedProgram, example_inputs: Any = None) -> ExportedProgram:
+    if isinstance(example_inputs, list):
+        example_inputs = tuple(example_inputs)
+    elif example_inputs is not None and type(example_inputs) is not tuple:
+        example_inputs = (example_inputs,)
+    if isinstance(model, ExportedProgram):
+        return _specialised(model, example_inputs)
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise InvalidInput(
+            f"the model is a {type(model).__name__}",
+            "pass an nn.Module that is not scripted, or a torch.export.ExportedProgram",
+        )
+    if example_inputs is None:
+        raise InvalidInput(
+            "an nn.Module needs example inputs, to fix its shapes",
+            "pass a tuple of tensors that the model accepts",
+        )
+    exported = _export(_stand_in(model), example_inputs, {})
+    check_mode(model, exported)
+    return exported
+
+
+def _specialised(
+    exported: ExportedProgram, example_inputs: tuple[Any, ...] | None
+) -> ExportedProgram:
+    if example_inputs is None:
+        return exported
+    names = exported.graph_signature.user_inputs
+    recorded = [
+        x.meta.get("val") for x in exported.graph.find_nodes(op="placeholder") if x.name in names
+    ]
+    wanted = [x for x in recorded if isinstance(x, Tensor)]
+    given = [x for x in pytree.tree_leaves(example_inputs) if isinstance(x, Tensor)]
+    if not all(map(is_static, wanted)) and len(given) == len(wanted):
+        supply = iter(given)
+        leaves = [
+            next(supply) if isinstance(x, Tensor) else x
+            for x in pytree.tree_leaves(exported.example_inputs or recorded)
+        ]
+        return _export(exported.module(), *exported.call_spec.in_spec.unflatten(leaves))
+    shapes = [[list(x.shape) for x in tensors] for tensors in (wanted, given)]
+    if given and (len(given) != len(wanted) or shapes[0] != shapes[1]):
+        raise InvalidInput(
+            f"the program was exported for inputs of shape {shapes[0]}, not {shapes[1]}",
+            "leave out example_inputs, or export the model again with these",
+        )
+    return exported
+
+
+def _stand_in(model: nn.Module) -> nn.Module:
+    """A copy of the module tree in evaluation mode, which shares every tensor with the model."""
+    attributes = [x for module in model.modules() for x in vars(module).values()]
+    shared = [x for x in pytree.tree_leaves(attributes) if not isinstance(x, _CONTAINERS)]
+    twin = copy.deepcopy(model, {id(x): x for x in shared})
+    for module in twin.modules():
+        module.training = False  # An overridden train() might write to the shared weights.
+    return twin
+
+
+def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
+    """`model` is our own copy."""
+    model.register_forward_pre_hook(lambda _, inputs: records.closed(inputs), prepend=True)
+    model.register_forward_hook(lambda _, __, results: records.opened(results))
+    token = records.exporting.set(True)
+    try:
+        # Export would take one tensor given twice for one input.
+        inputs = pytree.tree_map_only(Tensor, _copied, records.opened((args, kwargs)))
+        with _EXPORTING, _hushed():
+            return torch.export.export(model, *inputs, strict=False)
+    except Exception as error:
+        raise Unsupported([_explained(error, model)]) from error
+    finally:
+        records.exporting.reset(token)
+
+
+def _copied(x: Tensor) -> Tensor:
+    return x.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _explained(error: Exception, model: nn.Module) -> Obstacle:
+    names = {id(module): name for name, module in model.named_modules()}
+    origin = Origin((("", type(model).__name__),))
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        module = frame.f_locals.get("self")
+        if id(module) in names:
+            origin = Origin(((names[id(module)], type(module).__name__),))
+    source = users_line("".join(traceback.format_tb(error.__traceback__)))
+    if "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
+        cause = "a branch, a loop or a size here depends on the data, and an NPU's program is fixed"
+        fix = "compute both sides and choose with torch.where, or do this step outside the model"
+    else:
+        summary = next(iter(str(error).strip().splitlines()), "")
+        cause = f"torch.export cannot trace this: {type(error).__name__}: {summary}"
+        fix = "check that model(*example_inputs) runs, and computes only with PyTorch operations"
+    return Obstacle(str(origin), source, cause, fix)
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """PyTorch logs a failure at length before it raises it, and warns about its own RNNs."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), redirect_stderr(StringIO()):
+            warnings.filterwarnings("ignore", message=".*_flat_weights")
+            yield
+    finally:
+        logging.disable(level)

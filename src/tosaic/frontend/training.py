@@ -1,0 +1,34 @@
+"""A model in training mode is compiled as in evaluation mode, with a warning where that matters."""
+
+import warnings
+
+from torch import nn
+from torch.export import ExportedProgram
+
+from tosaic.errors import TosaicWarning
+from tosaic.ir import Origin
+
+
+def warn_if_training(training: object, what: str = "the exported program") -> None:
+    if training:
+        warnings.warn(
+            f"{what} is in training mode, and was compiled as in evaluation mode; "
+            "call model.eval() first",
+            TosaicWarning,
+            stacklevel=1,
+        )
+
+
+def check_mode(model: nn.Module, exported: ExportedProgram) -> None:
+    """Warns of the first module whose training flag changes what it computes."""
+    dropping = {
+        next(reversed(call.meta["nn_module_stack"].values()))[0]
+        for call in exported.graph.nodes
+        if "dropout" in str(call.target) and call.meta.get("nn_module_stack") and call.args[1]
+    }
+    for name, module in model.named_modules():
+        rate = getattr(module, "dropout", 0)
+        drops = name in dropping or (isinstance(rate, float) and rate > 0)
+        if module.training and (drops or getattr(module, "track_running_stats", False)):
+            warn_if_training(True, str(Origin(((name, type(module).__name__),))))
+            return
