@@ -55,8 +55,11 @@ class Deployment:
     def arena(self) -> Arena:
         """Vela's, and after it the inputs that nothing reads, which callers still write."""
         npu = self.npu
-        if any(place and place.region != ARENA_REGION for place in npu.inputs + npu.outputs):
-            raise BackendError("Vela put a port outside the arena", "use a standard memory mode")
+        ports = self.graph_inputs + self.graph_outputs
+        for port, place in zip(ports, npu.inputs + npu.outputs, strict=True):
+            if place and (place.region, place.size) != (ARENA_REGION, stored_bytes(port)):
+                cause = f"Vela did not store {port.name} whole in the arena: {place}"
+                raise BackendError(cause, "report this with the .tosa file")
         size, inputs = npu.scratch_bytes, []
         for port, place in zip(self.graph_inputs, npu.inputs, strict=True):
             inputs.append(place.offset if place else size)
