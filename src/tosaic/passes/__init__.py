@@ -7,6 +7,7 @@ from tosaic.ops import SemanticOp, Where
 from tosaic.passes import algebra, attention, legalize, linear
 from tosaic.passes.layout import Arranged, arrange, arrange_ports
 from tosaic.passes.lower import lower
+from tosaic.passes.prune import prune
 from tosaic.passes.tables import fuse_tables
 from tosaic.targets import Target
 
@@ -21,7 +22,7 @@ def optimize(graph: Graph, target: Target, channels_last: bool, state_count: int
     if not target.floating:
         graph = rewrite_graph(graph, [attention.recognise_mask, attention.normalise_after_product])
     graph = rewrite_graph(graph, [attention.expand_softmax.given(target.floating), *algebra.RULES])
-    arranged = arrange_ports(graph, channels_last, state_count)
+    arranged = arrange_ports(prune(graph), channels_last, state_count)
     graph = rewrite_graph(arranged.graph, _FUSION)
     graph = rewrite_graph(arrange(rewrite_graph(graph, legalize.rules(target))), _FUSION)
     if not target.floating:
