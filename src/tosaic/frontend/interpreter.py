@@ -7,6 +7,7 @@ rearranged, decomposed by PyTorch, refused.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from operator import attrgetter
 from typing import Any
 
@@ -207,7 +208,7 @@ class Interpreter(TorchDispatchMode):
                 built = _rearranged(op, named, type_of(likes[0]).dtype)
             if built is None:
                 built = self._decomposed_by_pytorch(op, named, likes)
-        given = [x for x in tree_leaves(built) if x is not None]
+        given = [built] if isinstance(built, Node) else list(islice(built, len(likes)))
         # A builder may leave out trailing results that only training needs.
         spare = _no_lowering(f"the extra results of {op}").obstacles
         given += [Refused(spare, type_of(x))() for x in likes[len(given) :]]
@@ -369,12 +370,9 @@ def _pure_form(op: OpOverload) -> tuple[OpOverload, list[str]]:
     schema = op._schema.arguments
     written = [a.name for a in schema if a.alias_info and a.alias_info.is_write]
     wanted = [str(a.type) for a in schema if a.name == "self" or a.name not in written]
-    name = op._opname
-    if name.startswith("__i"):
-        name = "__" + name.removeprefix("__i")
-    packet = getattr(
-        getattr(torch.ops, op.namespace), name if "__" in name else name.rstrip("_"), None
-    )
+    name = op._opname  # "add_" and "__iand__" become "add" and "__and__".
+    name = name.replace("__i", "__", 1) if name.startswith("__") else name.removesuffix("_")
+    packet = getattr(getattr(torch.ops, op.namespace), name, None)
     for overload in packet.overloads() if packet else ():
         pure = getattr(packet, overload)
         if not pure._schema.is_mutable and [str(a.type) for a in pure._schema.arguments] == wanted:

@@ -6,12 +6,13 @@ builder takes the operator's first argument by position, and the others by their
 - Defaults are filled in. Tensors arrive as nodes, promoted to one element type.
 - `out`, if the builder asks for it, is the type of the (first) result.
 - Results are reshaped and converted to what PyTorch gives, so `keepdim` needs no code.
+- Several results may be yielded one by one, and only as many as the overload has are built.
 - A builder that returns None declines, as does one that does not name an argument in use. The
   operator is then decomposed, or refused.
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -23,7 +24,7 @@ from tosaic.errors import InvalidInput
 from tosaic.frontend.values import KINDS, converted, kind_of
 from tosaic.ir import DType, Node, TensorType
 
-Built = Node | Sequence[Node] | None
+Built = Node | Iterable[Node] | None
 Builder = Callable[..., Built]
 Function = TypeVar("Function", bound=Callable[..., Any])
 

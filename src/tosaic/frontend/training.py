@@ -6,14 +6,14 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from tosaic.errors import TosaicWarning
-from tosaic.ir import Origin
+from tosaic.ir import Origin, current_origin
 
 
-def warn_if_training(training: object, what: str = "the exported program") -> None:
+def warn_if_training(training: object, origin: Origin | None = None) -> None:
     if training:
         warnings.warn(
-            f"{what} is in training mode, and was compiled as in evaluation mode; "
-            "call model.eval() first",
+            f"{origin or current_origin()} is in training mode, and was compiled as in evaluation "
+            "mode; call model.eval() first, and pass training=self.training to F.dropout",
             TosaicWarning,
             stacklevel=1,
         )
@@ -30,5 +30,5 @@ def check_mode(model: nn.Module, exported: ExportedProgram) -> None:
         rate = getattr(module, "dropout", 0)
         drops = name in dropping or (isinstance(rate, float) and rate > 0)
         if module.training and (drops or getattr(module, "track_running_stats", False)):
-            warn_if_training(True, str(Origin(((name, type(module).__name__),))))
+            warn_if_training(True, Origin(((name, type(module).__name__),)))
             return

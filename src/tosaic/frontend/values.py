@@ -1,5 +1,7 @@
 """PyTorch's element types and constants, in the graph's terms."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -49,6 +51,11 @@ def converted(x: Node, kind: DType) -> Node:
     if (x.dtype, kind) == (DType.FLOAT32, DType.INT32):
         x = truncated(x)
     return ops.cast(x, kind)
+
+
+def reshaped(x: Node, shape: Sequence[int]) -> Node:
+    """Unlike `ops.reshape`, keeps a constant constant, so that it can still serve as a weight."""
+    return ops.reshape(x, shape) if x.value is None else constant(x.value.reshape(shape), x.dtype)
 
 
 def real(x: Node) -> Node:

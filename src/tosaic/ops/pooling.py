@@ -134,6 +134,10 @@ def average_pool(
     return y if uniform else mul(y, constant(area / counted))
 
 
+def adaptive_windows(old: int, new: int) -> list[list[int]]:
+    return [list(range(i * old // new, -(-(i + 1) * old // new))) for i in range(new)]
+
+
 def adaptive_pool(x: Node, sizes: Sequence[int], average: bool) -> Node:
     pairs = list(zip(x.shape[2:], sizes, strict=True))
     sweeps = [Sweep(old, *(old // new if old % new == 0 else 1,) * 2) for old, new in pairs]
@@ -141,7 +145,7 @@ def adaptive_pool(x: Node, sizes: Sequence[int], average: bool) -> Node:
         x = average_pool(x, sweeps) if average else max_pool(x, sweeps)
     for axis, (old, new) in enumerate(pairs, 2):
         if old % new:
-            windows = [list(range(i * old // new, -(-(i + 1) * old // new))) for i in range(new)]
+            windows = adaptive_windows(old, new)
             matrix = torch.stack([F.one_hot(torch.tensor(w), old).float().mean(0) for w in windows])
             x = map_axis(x, axis, matrix) if average else _max_over(x, axis, windows)
     return x

@@ -7,7 +7,8 @@ from tosaic.frontend.aten.arithmetic import clamp, times
 from tosaic.frontend.aten.functions import absolute, erf, exp, expm1, log1p, sigmoid, tanh
 from tosaic.frontend.table import builds, define
 from tosaic.frontend.training import warn_if_training
-from tosaic.ir import Node, constant
+from tosaic.frontend.values import reshaped
+from tosaic.ir import Node
 from tosaic.ops import Clamp, Operand, add, greater, mul, sub, where
 
 _positive, _negative = Clamp(low=0.0), Clamp(high=0.0)
@@ -35,10 +36,7 @@ def leaky_relu(x: Node, negative_slope: Operand) -> Node:
 @builds("prelu")
 def prelu(x: Node, weight: Node) -> Node:
     shape = (weight.size, *(1,) * (x.rank - 2)) if weight.size > 1 else ()
-    fixed = weight.value
-    return leaky_relu(
-        x, ops.reshape(weight, shape) if fixed is None else constant(fixed.reshape(shape))
-    )
+    return leaky_relu(x, reshaped(weight, shape))
 
 
 @builds("rrelu")

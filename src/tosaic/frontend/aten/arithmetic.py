@@ -2,6 +2,7 @@
 
 import math
 from functools import reduce
+from typing import TypeVar
 
 import torch
 
@@ -22,6 +23,8 @@ from tosaic.frontend.values import real
 from tosaic.ir import DType, Node, TensorType, constant, wide
 from tosaic.ops import Operand, equal, greater, greater_equal, logical_not, maximum, minimum, where
 
+Scalable = TypeVar("Scalable", Node, Operand)
+
 _MAX_PRODUCTS = 8
 """Whole powers up to this are written as products."""
 
@@ -34,7 +37,7 @@ def _truth(x: Operand) -> Node:
     return ops.cast(x, DType.BOOL) if isinstance(x, Node) else constant(bool(x), DType.BOOL)
 
 
-def times(x: Operand, factor: float) -> Operand:
+def times(x: Scalable, factor: float) -> Scalable:
     if not isinstance(x, Node):
         return x * factor
     if x.value is not None:
@@ -157,6 +160,10 @@ def _is_nan(x: Node) -> Node:
     return logical_not(equal(x, x))
 
 
+def _or_else(x: Node, other: Node) -> Node:
+    return where(_is_nan(x), other, x)
+
+
 @builds("nan_to_num")
 def nan_to_num(x: Node, nan: float | None, posinf: float | None, neginf: float | None) -> Node:
     if x.dtype is not DType.FLOAT32:
@@ -187,6 +194,9 @@ define({
     "fmod": lambda x, other: _remainder(x, other, "trunc"),
     "maximum max.other": lambda x, other: maximum(x, other),
     "minimum min.other": lambda x, other: minimum(x, other),
+    "fmax": lambda x, other: maximum(_or_else(x, other), _or_else(other, x)),
+    "fmin": lambda x, other: minimum(_or_else(x, other), _or_else(other, x)),
+    "angle": lambda x: where(greater(0, x), math.pi, 0.0),
     "copysign": lambda x, other: ops.mul(absolute(x), where(greater(0, _real(other)), -1.0, 1.0)),
     "lerp": lambda x, end, weight: ops.add(x, ops.mul(ops.sub(end, x), weight)),
     "masked_fill": lambda x, mask, value: where(mask, value, x),

@@ -9,7 +9,7 @@ from tosaic import ops
 from tosaic.frontend import limits
 from tosaic.frontend.rearrange import numbered, rearranged
 from tosaic.frontend.table import builds, define
-from tosaic.frontend.values import converted, real
+from tosaic.frontend.values import converted, real, reshaped
 from tosaic.ir import DType, Node, constant, with_axis
 from tosaic.ops import Operand
 
@@ -152,17 +152,7 @@ def index_put(x: Node, indices: Indices, values: Node, accumulate: bool) -> Node
 
 def _put_along(x: Node, dim: int, index: Node, values: Node, accumulate: bool) -> Node | None:
     x = ops.with_rank(x, max(x.rank, 1))
-    return index_put(
-        x,
-        [
-            *[None] * (dim % x.rank),
-            ops.reshape(index, [-1])
-            if index.value is None
-            else constant(index.value.flatten(), DType.INT32),
-        ],
-        values,
-        accumulate,
-    )
+    return index_put(x, [*[None] * (dim % x.rank), reshaped(index, [-1])], values, accumulate)
 
 
 @builds("scatter.src scatter.value")
@@ -187,6 +177,9 @@ define({
     "embedding": lambda weight, indices, **_: index_select(weight, 0, indices),
     "one_hot": lambda x, out, **_: one_hot(x, out.shape[-1]),
     "scatter_add": lambda x, dim, index, src: scatter(x, dim, index, src, add=True),
+    "scatter.reduce": lambda x, dim, index, src, reduce: (
+        scatter(x, dim, index, src, add=True) if reduce == "add" else None
+    ),
     "index_copy": lambda x, dim, index, source: _put_along(x, dim, index, source, False),
     "index_fill": lambda x, dim, index, value: _put_along(x, dim, index, _source(value, x), False),
     "index_add": lambda x, dim, index, source, alpha: _put_along(

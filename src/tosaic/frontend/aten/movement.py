@@ -8,7 +8,7 @@ import torch
 from tosaic import ops
 from tosaic.frontend.table import REARRANGEMENTS, builds, define
 from tosaic.frontend.training import warn_if_training
-from tosaic.ir import DType, Node, TensorType, constant
+from tosaic.ir import DType, Node, TensorType, constant, with_axis
 
 REARRANGEMENTS.update(
     """
@@ -46,6 +46,11 @@ def split_with_sizes(x: Node, split_sizes: Sequence[int], dim: int) -> list[Node
 def split(x: Node, split_size: int, dim: int) -> list[Node]:
     size = x.shape[dim]
     return split_with_sizes(x, [min(split_size, size - i) for i in range(0, size, split_size)], dim)
+
+
+@builds("stack")
+def stack(parts: Sequence[Node], dim: int, out: TensorType) -> Node:
+    return ops.concat([ops.reshape(x, with_axis(out.shape, dim, 1)) for x in parts], dim)
 
 
 @builds("repeat")
@@ -111,9 +116,6 @@ define({
     "chunk": lambda x, chunks, dim: split(x, -(-x.shape[dim] // chunks), dim),
     "unbind": lambda x, dim: split(x, 1, dim),
     "cat": lambda parts, dim: ops.concat([x for x in parts if x.size], dim),
-    "stack": lambda parts, dim, out: ops.concat(
-        [ops.reshape(x, (*out.shape[: dim % len(out.shape)], 1, *x.shape[dim % len(out.shape) :])) for x in parts], dim
-    ),
     "copy": lambda _, src, out: _filled(src, out),
     "fill": lambda _, value, out: _filled(value, out),
     "tril": lambda x, diagonal: _triangle(x, torch.ones(x.shape[-2:]).tril(diagonal)),

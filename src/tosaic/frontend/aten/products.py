@@ -8,13 +8,8 @@ from tosaic import ops
 from tosaic.frontend.aten.arithmetic import times
 from tosaic.frontend.table import builds, define
 from tosaic.frontend.training import warn_if_training
-from tosaic.frontend.values import real
+from tosaic.frontend.values import real, reshaped
 from tosaic.ir import DType, Node, TensorType, constant
-
-
-def _reshaped(x: Node, shape: tuple[int, ...]) -> Node:
-    """Keeps a weight constant, so that a product with it becomes a linear layer."""
-    return ops.reshape(x, shape) if x.value is None else constant(x.value.reshape(shape), x.dtype)
 
 
 @builds("matmul")
@@ -22,27 +17,25 @@ def matmul(x: Node, other: Node, out: TensorType | None = None) -> Node:
     if out and not x.size:
         return constant(torch.zeros(out.shape))
     x, y = real(x), real(other)
-    y = _reshaped(y, (y.size, 1)) if y.rank == 1 else y
+    y = reshaped(y, (y.size, 1)) if y.rank == 1 else y
     rank = max(x.rank, y.rank)
-    return ops.matmul(*(_reshaped(t, (1,) * (rank - t.rank) + t.shape) for t in (x, y)))
+    return ops.matmul(*(reshaped(t, (1,) * (rank - t.rank) + t.shape) for t in (x, y)))
 
 
 @builds("linear")
-def linear(x: Node, weight: Node, bias: Node | None) -> Node | None:
-    if weight.rank != 2 or x.dtype is not DType.FLOAT32:
-        return None
+def linear(x: Node, weight: Node, bias: Node | None) -> Node:
+    x, weight = real(x), reshaped(real(weight), (-1, x.shape[-1]))
     if weight.value is None:
         y = matmul(x, ops.permute(weight, (1, 0)))
     elif bias is not None and bias.value is not None and bias.shape == weight.shape[:1]:
-        return ops.linear(x, weight.value, bias.value)
+        return ops.linear(x, weight.value, bias.value.float())
     else:
         y = ops.linear(x, weight.value)
-    return y if bias is None else ops.add(y, bias)
+    return y if bias is None else ops.add(y, real(bias))
 
 
-def _plus_product(x: Node, left: Node, right: Node, beta: float, alpha: float) -> ops.Operand:
-    product = times(matmul(left, right), alpha)
-    return ops.add(product, times(real(x), beta)) if beta else product
+def _plus(x: Node, product: Node, beta: float, alpha: float) -> Node:
+    return ops.add(times(product, alpha), times(real(x), beta)) if beta else times(product, alpha)
 
 
 @builds("scaled_dot_product_attention")
@@ -65,7 +58,36 @@ def attention(
         scores = ops.where(attn_mask, scores, -math.inf)
     elif attn_mask is not None:
         scores = ops.add(scores, attn_mask)
-    return _by_heads(ops.Softmax(scores.rank - 1)(scores), value, enable_gqa)
+    result = _by_heads(ops.Softmax(scores.rank - 1)(scores), value, enable_gqa)
+    # A query that may see no key at all gives zeros.
+    visible = None if is_causal or attn_mask is None else _visible(attn_mask)
+    if visible is None or (visible.value is not None and visible.value.any(-1).all()):
+        return result
+    return ops.where(ops.largest(visible, [-1]), result, 0)
+
+
+def _visible(mask: Node, depth: int = 8) -> Node | None:
+    """Where a mask is true or is not −inf; None if nothing shows that it hides anything."""
+    if mask.dtype is DType.BOOL:
+        return mask
+    if mask.value is not None:
+        return constant(shown, DType.BOOL) if not (shown := mask.value > -math.inf).all() else None
+    if not depth or not isinstance(mask.op, ops.Add | ops.Where | ops.Reshape | ops.Take):
+        return None
+    choice = mask.inputs[:1] if isinstance(mask.op, ops.Where) else ()
+    parts = [_visible(x, depth - 1) for x in mask.inputs[len(choice) :]]
+    if not any(parts):
+        return None
+    combine = ops.minimum if isinstance(mask.op, ops.Add) else mask.op
+    everywhere = ops.with_rank(constant(True, DType.BOOL), mask.rank)
+    return ops.expand(combine(*choice, *(part or everywhere for part in parts)), mask.shape)
+
+
+@builds("bilinear")
+def bilinear(x: Node, input2: Node, weight: Node, bias: Node | None) -> Node:
+    left, right = ops.reshape(x, (*x.shape, 1)), ops.reshape(input2, (*x.shape[:-1], 1, -1))
+    pairs = ops.reshape(ops.mul(left, right), (*x.shape[:-1], -1))
+    return linear(pairs, reshaped(weight, (weight.shape[0], -1)), bias)
 
 
 def _by_heads(x: Node, y: Node, grouped: bool) -> Node:
@@ -82,6 +104,9 @@ define({
     "mv": lambda x, vec, out: matmul(x, vec, out),
     "dot": lambda x, tensor, out: matmul(x, tensor, out),
     "vdot": matmul,
-    "addmm": lambda x, mat1, mat2, beta, alpha: _plus_product(x, mat1, mat2, beta, alpha),
-    "baddbmm": lambda x, batch1, batch2, beta, alpha: _plus_product(x, batch1, batch2, beta, alpha),
+    "addmm": lambda x, mat1, mat2, beta, alpha: _plus(x, matmul(mat1, mat2), beta, alpha),
+    "baddbmm": lambda x, batch1, batch2, beta, alpha: _plus(x, matmul(batch1, batch2), beta, alpha),
+    "addbmm": lambda x, batch1, batch2, beta, alpha: _plus(
+        x, ops.total(matmul(batch1, batch2), [0]), beta, alpha
+    ),
 })  # fmt: skip

@@ -1,6 +1,7 @@
 """Pools and resizes."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -10,7 +11,8 @@ from tosaic import ops
 from tosaic.frontend import limits
 from tosaic.frontend.aten.layers import each
 from tosaic.frontend.table import builds
-from tosaic.ir import Node, TensorType
+from tosaic.ir import DType, Node, TensorType, constant
+from tosaic.ops.pooling import adaptive_windows
 
 
 def max_pool(
@@ -21,9 +23,34 @@ def max_pool(
     padding: Sequence[int],
     dilation: Sequence[int],
     ceil_mode: bool,
-) -> Node:
+) -> Iterator[Node]:
     x = ops.with_rank(x, count + 2)
-    return ops.max_pool(x, _sweeps(x, ceil_mode, kernel_size, stride, padding, dilation))
+    sweeps = _sweeps(x, ceil_mode, kernel_size, stride, padding, dilation)
+    yield ops.max_pool(x, sweeps)
+    yield _peak_positions(x, [sweep.windows() for sweep in sweeps])
+
+
+def adaptive_max_pool(count: int, x: Node, out: TensorType, **_: object) -> Iterator[Node]:
+    x, sizes = ops.with_rank(x, count + 2), out.shape[-count:]
+    yield ops.adaptive_pool(x, sizes, average=False)
+    yield _peak_positions(x, list(map(adaptive_windows, x.shape[2:], sizes)))
+
+
+def _peak_positions(x: Node, windows: Sequence[list[list[int]]]) -> Node:
+    """Where the first largest element of each window lies in the flattened image."""
+    count, sizes, counts = len(windows), x.shape[2:], []
+    positions = torch.arange(math.prod(sizes)).reshape(sizes)
+    for i, along in enumerate(windows):
+        taps = max(map(len, along))
+        picks = [window[min(tap, len(window) - 1)] for window in along for tap in range(taps)]
+        x, positions = ops.take(x, 2 + i, picks), positions.index_select(i, torch.tensor(picks))
+        counts += [len(along), taps]
+    order = [*range(0, 2 * count, 2), *range(1, 2 * count, 2)]
+    positions = positions.reshape(counts).permute(order).reshape(math.prod(counts[::2]), -1)
+    x = ops.permute(ops.reshape(x, (-1, *counts)), [0, *(1 + axis for axis in order)])
+    best = ops.ArgMax(2)(ops.reshape(x, (-1, *positions.shape)))
+    hits = ops.equal(best, constant(torch.arange(positions.shape[1]), DType.INT32))
+    return ops.total(ops.mul(ops.cast(hits, DType.INT32), constant(positions, DType.INT32)), [2])
 
 
 def average_pool(
@@ -52,8 +79,8 @@ def _sweeps(
     ]
 
 
-def adaptive_pool(count: int, average: bool, x: Node, out: TensorType, **_: object) -> Node:
-    return ops.adaptive_pool(ops.with_rank(x, count + 2), out.shape[-count:], average)
+def adaptive_average_pool(count: int, x: Node, out: TensorType, **_: object) -> Node:
+    return ops.adaptive_pool(ops.with_rank(x, count + 2), out.shape[-count:], average=True)
 
 
 def resize(
@@ -90,8 +117,8 @@ def resize(
 for _n in (1, 2, 3):
     builds(f"max_pool{_n}d max_pool{_n}d_with_indices")(partial(max_pool, _n))
     builds(f"avg_pool{_n}d")(partial(average_pool, _n))
-    builds(f"adaptive_max_pool{_n}d")(partial(adaptive_pool, _n, False))
-    builds(f"adaptive_avg_pool{_n}d _adaptive_avg_pool{_n}d")(partial(adaptive_pool, _n, True))
+    builds(f"adaptive_max_pool{_n}d")(partial(adaptive_max_pool, _n))
+    builds(f"adaptive_avg_pool{_n}d _adaptive_avg_pool{_n}d")(partial(adaptive_average_pool, _n))
 
 for _name in """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
