@@ -32,7 +32,7 @@ class Case:
             FlopCounterMode(display=False) as counter,
         ):
             self.model(self.unseen[0])
-        return counter.get_total_flops() // 2
+        return int(counter.get_total_flops()) // 2
 
     def weight_bytes(self) -> int:
         """The size of the weights at 8 bits, uncompressed, without biases and norms."""
