@@ -144,7 +144,7 @@ def _check_finite(spec: InputSpec, value: Tensor) -> None:
 def _port(name: str, like: Tensor) -> Node:
     if not is_static(like):
         raise unsupported(
-            f"input {name} has the dynamic shape {list(like.shape)}, and the NPU needs fixed shapes",
+            f"input {name} has the dynamic shape {list(like.shape)}, and TOSA needs fixed ones",
             "pass example_inputs of the shapes to compile for, or export without dynamic_shapes",
         )
     _check_filled(f"input {name}", tuple(like.shape))

@@ -34,7 +34,7 @@ def convolution(
     count = weight.rank - 2
     x, stride, dilation = ops.with_rank(x, weight.rank), each(stride, count), each(dilation, count)
     if isinstance(padding, str):
-        reaches = [(n - 1) * rate for n, rate in zip(kernel.shape[2:], dilation, strict=True)]
+        reaches = [(n - 1) * rate for n, rate in zip(weight.shape[2:], dilation, strict=True)]
         edges = [(n // 2, n - n // 2) if padding == "same" else (0, 0) for n in reaches]
     else:
         edges = [(n, n) for n in each(padding, count)]
