@@ -14,6 +14,7 @@ from tosaic.frontend import register_decomposition
 from tosaic.passes import optimize as optimize_graph
 from tosaic.pipeline import compile_imported
 from tosaic.pipeline.options import Options, byte_count, precision_for
+from tosaic.pipeline.samples import seen_samples
 from tosaic.program import Program
 from tosaic.progress import shown
 from tosaic.targets import Target, resolve_target
@@ -88,6 +89,7 @@ def compile(
     )
     with shown(progress):
         imported = _import(model, example_inputs)
+        calibration = seen_samples(model) if calibration is None else calibration
         with torch.no_grad():
             return compile_imported(imported, calibration, options)
 

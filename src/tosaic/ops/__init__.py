@@ -23,6 +23,7 @@ from tosaic.ops.arithmetic import (
     sub,
     where,
 )
+from tosaic.ops.fake_quant import FakeQuant
 from tosaic.ops.functions import Clamp, Function, Table, div
 from tosaic.ops.kernel import Window
 from tosaic.ops.linear_maps import (
@@ -71,6 +72,7 @@ __all__ = [
     "Concat",
     "Conv",
     "Extreme",
+    "FakeQuant",
     "Function",
     "Gather",
     "Lowering",

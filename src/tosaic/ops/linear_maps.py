@@ -69,7 +69,8 @@ class Conv(SemanticOp):
         bias_limit = 2.0 ** (30 if x.dtype is DType.INT8 else 38)
         least = self.bias.abs().clamp(min=out.scale) / (x.scale * bias_limit)
         scales = torch.maximum(scales, least)
-        weight = (self.weight / scales[:, None, None, None]).round_().clamp_(-top, top)
+        bottom = -top - (self.weight_dtype is DType.INT8)  # TOSA's int4 has no −8.
+        weight = (self.weight / scales[:, None, None, None]).round_().clamp_(bottom, top)
         return weight.to(torch.int8), scales
 
 

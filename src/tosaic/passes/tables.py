@@ -1,7 +1,7 @@
 """Any chain of element-wise operators that depends on one tensor becomes one table."""
 
 from tosaic.ir import DType, Graph, Input, Node, TensorType, constant, rebuild
-from tosaic.ops import Clamp, Function, Masked, Pin, Pointwise, Pow, Table, Where
+from tosaic.ops import Clamp, FakeQuant, Function, Masked, Pin, Pointwise, Pow, Table, Where
 
 
 def fuse_tables(graph: Graph) -> Graph:
@@ -29,7 +29,8 @@ def fuse_tables(graph: Graph) -> Graph:
     chains: dict[Node, tuple[Node, list[Node]]] = {}
     needed = set(outputs)
     for node in reversed(graph.nodes):
-        if node in needed and node in roots and node.dtype is DType.FLOAT32:
+        typing = isinstance(node.op, Pin)  # A last pin stays outside, to give the table its type.
+        if node in needed and node in roots and node.dtype is DType.FLOAT32 and not typing:
             source, chain = chain_to(node)
             if len(chain) > 1 or isinstance(node.op, Function | Pow | Where):
                 chains[node] = source, chain
@@ -54,7 +55,10 @@ def _roots(graph: Graph) -> dict[Node, Node]:
     """For each node that is a function of one tensor, that tensor."""
     roots: dict[Node, Node] = {}
     for node in graph.nodes:
-        if isinstance(node.op, Pointwise) and not isinstance(node.op, Pin | Masked):
+        if isinstance(node.op, FakeQuant):  # A table can round too, once its own input is rounded.
+            if (root := roots.get(node.inputs[0])) and isinstance(root.op, FakeQuant):
+                roots[node] = root
+        elif isinstance(node.op, Pointwise) and not isinstance(node.op, Pin | Masked):
             sources = {roots.get(x, x) for x in _varying(node)}
             if len(sources) == 1 and (root := sources.pop()).dtype is not DType.INT32:
                 roots[node] = root

@@ -24,7 +24,7 @@ def compile_imported(
 ) -> Program:
     target, state_count = options.target, len(imported.state)
     arranged = optimize(imported.graph, target, options.layout == "channels_last", state_count)
-    boundary, graph = Boundary(imported, arranged), arranged.graph
+    boundary, graph = Boundary(imported, arranged), quantize.keep_weight_scales(arranged.graph)
     stream = map(boundary.enter, samples(calibration, imported.inputs))
 
     held: Sequence[Sequence[Tensor]]
@@ -32,6 +32,8 @@ def compile_imported(
     if target.floating or options.recipe:
         held = [] if calibration is None else [next(stream)]
         recipe = _read_recipe(Path(options.recipe)) if options.recipe else None
+    elif calibration is None and quantize.arrives_quantised(graph):
+        held, graph = [], quantize.apply_given_scales(graph, state_count)
     else:
         statistics = quantize.calibrate(graph, stream, state_count)
         recipe = quantize.plan(graph, statistics, target, options.settings)

@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from tosaic.errors import InvalidInput
 from tosaic.frontend import Tensorlike
 from tosaic.progress import track
 
+SEEN_SAMPLES = "tosaic_samples"
+"""The key under which a graph module's `meta` holds inputs that tosaic's PT2E quantizer saw."""
 _GIVE_SAMPLES = "pass calibration=[(x1,), (x2,), ...] with 16 or more real inputs, or a DataLoader"
 
 
@@ -60,6 +63,11 @@ def samples(
         yield [x[torch.arange(s.shape[0]) % len(x)] for x, s in zip(waiting, inputs, strict=True)]
     elif not whole:
         raise InvalidInput("the calibration data is empty", _GIVE_SAMPLES)
+
+
+def seen_samples(model: object) -> Iterable[Any] | None:
+    module = getattr(model, "graph_module", model)
+    return (module.meta.get(SEEN_SAMPLES) or None) if isinstance(module, GraphModule) else None
 
 
 def _picked(item: Any, inputs: Sequence[Tensorlike], number: int) -> list[Any]:

@@ -1,53 +1,83 @@
 """PT2E's quantise and dequantise nodes. Those on weights are constant, and fold."""
 
+import math
+
 import torch
+import torch.ao.quantization.fx._decomposed  # Defines the operators that a .pt2 file may name.
 
 from tosaic import ops
 from tosaic.frontend.table import builds
 from tosaic.frontend.values import known
-from tosaic.ir import DType, Node, Quant
-
-_STORED = {
-    torch.int8: (DType.INT8, 0),
-    torch.uint8: (DType.INT8, -128),
-    torch.int16: (DType.INT16, 0),
-}
-"""The type that holds each of PyTorch's on the device, and what that adds to the zero point."""
+from tosaic.ir import DType, Node, Quant, constant, unsupported
 
 
 def _number(x: Node | float, role: str) -> float:
     return known(x, role).item() if isinstance(x, Node) else x
 
 
+@builds("fake_quantize_per_tensor_affine")
+def fake_quantize(
+    x: Node, scale: Node | float, zero_point: Node | int, quant_min: int, quant_max: int
+) -> Node:
+    step, zero = _number(scale, "scale"), int(_number(zero_point, "zero point"))
+    # int16 is often kept symmetric, and its one spare code is not worth a clamp.
+    quant_min -= quant_min == DType.INT16.min + 1
+    dtype = DType.INT8 if quant_max - quant_min < 256 else DType.INT16
+    shift = min(dtype.max - quant_max, 0)  # Unsigned codes are stored as signed ones.
+    if quant_min + shift < dtype.min or (dtype is DType.INT16 and zero + shift):
+        raise unsupported(
+            f"this is quantised to [{quant_min}, {quant_max}] with zero point {zero}, "
+            "and TOSA's tensors have 8 bits, or 16 bits with zero point 0",
+            "quantise it to int8, or symmetrically to int16",
+        )
+    pin = ops.FakeQuant(dtype, Quant(step, zero + shift))
+    if (quant_min + shift, quant_max + shift) != (dtype.min, dtype.max):
+        x = ops.Clamp((quant_min - zero) * step, (quant_max - zero) * step)(x)
+    elif _rounded_already(x, pin):
+        return x
+    return pin(x)
+
+
+def _rounded_already(x: Node, pin: ops.FakeQuant) -> bool:
+    """Quantisers round again after every view. Without those pins, the views can be optimised."""
+    waiting, seen, rounded = [x], set(), False
+    while waiting:
+        node = waiting.pop()
+        rounded |= node.op == pin
+        if node in seen or node.op == pin or node.dtype is not DType.FLOAT32:
+            continue
+        seen.add(node)
+        if node.value is not None:
+            if not torch.equal(pin.evaluate(node.value), node.value):
+                return False
+        elif isinstance(node.op, ops.Pin) or not getattr(node.op, "moves", False):
+            return False
+        waiting += node.inputs
+        if isinstance(node.op, ops.Clamp):
+            waiting += [constant(n) for n in (node.op.low, node.op.high) if math.isfinite(n)]
+    return rounded
+
+
 @builds("quantized_decomposed::quantize_per_tensor")
 def quantize(
-    x: Node,
-    scale: Node | float,
-    zero_point: Node | int,
-    quant_min: int,
-    quant_max: int,
-    dtype: torch.dtype,
-) -> Node | None:
-    if dtype not in _STORED:
-        return None
-    stored, shift = _STORED[dtype]
-    step, zero = _number(scale, "scale"), int(_number(zero_point, "zero point"))
-    if (quant_min + shift, quant_max + shift) != (stored.min, stored.max):
-        x = ops.Clamp((quant_min - zero) * step, (quant_max - zero) * step)(x)
-    pinned = ops.Pin(stored, Quant(step, zero + shift))(x)
-    return ops.Cast(DType.INT32)(ops.add(ops.mul(pinned, 1 / step), zero))
+    x: Node, scale: Node | float, zero_point: Node | int, quant_min: int, quant_max: int
+) -> Node:
+    step, zero = _number(scale, "scale"), _number(zero_point, "zero point")
+    rounded = fake_quantize(x, scale, zero_point, quant_min, quant_max)
+    return ops.Cast(DType.INT32)(ops.add(ops.mul(rounded, 1 / step), zero))
 
 
 @builds("quantized_decomposed::dequantize_per_tensor")
 def dequantize(x: Node, scale: Node | float, zero_point: Node | int, **_: object) -> Node:
-    """After `quantize` on the same grid, this is the pinned value itself."""
-    step, zero = _number(scale, "scale"), int(_number(zero_point, "zero point"))
-    source, trail = x, []
-    while source.inputs and isinstance(source.op, ops.Cast | ops.Add | ops.Mul) and len(trail) < 4:
-        trail.append(type(source.op))
-        source = source.inputs[0]
-    if trail == [ops.Cast, ops.Cast, ops.Add, ops.Mul] and isinstance(source.op, ops.Pin):
-        grid = source.op.quant
-        if grid and grid.scale == step and grid.zero_point in (zero, zero - 128):
-            return source
+    """After `quantize` on the same grid, this is the rounded value itself."""
+    step, zero = _number(scale, "scale"), _number(zero_point, "zero point")
+    match x:
+        case Node(ops.Cast(), (Node(ops.Cast(), (Node(ops.Add(), (steps, offset)),)),)):
+            if _holds(offset, zero) and steps.op == ops.Mul() and _holds(steps.inputs[1], 1 / step):
+                return steps.inputs[0]
     return ops.mul(ops.sub(x, zero), step)
+
+
+def _holds(x: Node, number: float) -> bool:
+    x = x.inputs[0] if isinstance(x.op, ops.Reshape) else x
+    return x.value is not None and bool((x.value == torch.tensor(number)).all())
