@@ -1,0 +1,1 @@
+"""Random PyTorch programs, and the checks that their compiled forms must pass."""

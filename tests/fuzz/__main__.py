@@ -1,0 +1,43 @@
+"""Checks a range of seeds, and prints each failure as a small script. See docs/testing.md."""
+
+import argparse
+import statistics
+import sys
+from collections import Counter
+
+import torch
+
+from fuzz.check import Fault, Subject, setups
+from fuzz.generate import generate
+from fuzz.shrink import shrink
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=100, help="how many programs")
+    parser.add_argument("--shrink", type=int, default=3, help="how many of each kind of fault")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    faults, compiles, widths = Counter(), Counter(), []
+    for done, seed in enumerate(range(arguments.first, arguments.first + arguments.count), 1):
+        subject = Subject(generate(seed))
+        for setup in setups(seed):
+            compiles.update(str(setup).split())
+            try:
+                widths += subject.check(setup)
+            except Fault as error:
+                script, fault = subject.script, error
+                faults[fault.kind] += 1
+                if faults[fault.kind] <= arguments.shrink:
+                    script, fault = shrink(script, setup, fault)
+                print(f"\n# seed {seed}, {setup}: {fault}\n{script}", flush=True)
+        if done % 100 == 0:
+            print(f"\n# {done} programs, {faults.total()} faults", flush=True)
+    print(f"\n# {arguments.count} programs; compiles: {dict(sorted(compiles.items()))}")
+    print(f"# median error bound: {statistics.median(widths or [0]):.2%} of the largest value")
+    print(f"# faults: {dict(faults) or 'none'}")
+    return bool(faults)
+
+
+sys.exit(main())

@@ -1,0 +1,175 @@
+"""Compiles a script, and holds the result to PyTorch, to Arm's reference model and to Vela."""
+
+import random
+import traceback
+import warnings
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from unittest import mock
+
+import numpy as np
+import torch
+import tosa_reference_model as reference
+
+import tosaic
+from fuzz.bounds import Interval, Rounding, enclose
+from fuzz.script import Model
+from tosaic import pipeline
+from tosaic.targets import all_targets
+
+
+@dataclass(frozen=True)
+class Setup:
+    target: str
+    precision: str = "int8"
+    layout: str = "contiguous"
+    effort: str = "default"
+
+    def __str__(self):
+        return " ".join(asdict(self).values())
+
+
+def setups(seed):
+    """An Ethos-U, and one other target. The chip that lacks the most comes up most often."""
+    g = random.Random(f"setups {seed}")
+
+    def setup(target):
+        precision = "float32" if target.endswith("FP") else g.choice(["int8", "int8", "int16"])
+        layout = g.choice(["contiguous", "channels_last"])
+        return Setup(target, precision, layout, "max" if g.random() < 0.06 else "default")
+
+    family = g.choice(["u55", "u55", "u55", "u65", "u85", "u85", "u85"])
+    npu = g.choice([target.name for target in all_targets() if target.family == family])
+    return [setup(npu), setup(g.choice(["TOSA-1.0+FP", "TOSA-1.0+FP", "TOSA-1.0+INT", "vgf"]))]
+
+
+class Fault(AssertionError):
+    """`kind` says which check failed. Shrinking keeps it the same."""
+
+    def __init__(self, kind, detail=""):
+        super().__init__(f"{kind}: {detail}")
+        self.kind = kind
+
+
+class Subject:
+    """A script, traced once for any number of checks."""
+
+    @torch.no_grad()
+    def __init__(self, script):
+        self.script, self.model, self.samples = script, Model(script), script.samples()
+        with warnings.catch_warnings(action="ignore"):
+            self.values = self.model.values(*self.samples[0])
+        self.expected = [self.values[name] for name in script.outputs]
+
+    @cached_property
+    def exported(self):
+        with warnings.catch_warnings(action="ignore"):
+            return torch.export.export(self.model, self.samples[0])
+
+    @torch.no_grad()
+    def check(self, setup):
+        """Raises a Fault, or returns each output's error bound, as a share of its largest value."""
+        program, stages = _compile(self.exported, self.samples, setup)
+        sample = self.samples[0]
+        results = _run(program, sample)
+        for name, result, expected in zip(self.script.outputs, results, self.expected, strict=True):
+            if (result.shape, result.dtype) != (expected.shape, expected.dtype):
+                raise Fault("wrong type", f"{name} is {result.dtype}{list(result.shape)}")
+            whole = not any(
+                self.values[x].is_floating_point() for x in self.script.ancestors([name])
+            )
+            if whole and not torch.equal(result, expected):
+                raise Fault("inexact integers", f"{name} is {result}, not {expected}")
+
+        bounds = stages.enclose(sample, Rounding.FLOAT)
+        self._require("the float graph is not PyTorch's", self.expected, bounds)
+        if program.target.floating:  # TOSA does not fix the order of a float sum.
+            self._require("outside the error bound", _run_reference(program, sample), bounds)
+        else:
+            # Inputs far outside the calibrated range must saturate, and never overflow.
+            loud = tuple(x * 4 - 1 if x.is_floating_point() else x for x in self.samples[1])
+            for inputs, outputs in ((sample, results), (loud, _run(program, loud))):
+                stored = [
+                    p.decode(p.encode(x)) for p, x in zip(program.inputs, inputs, strict=True)
+                ]
+                nearest = stages.enclose(stored, Rounding.NEAREST)
+                self._require("not rounded to nearest", outputs, nearest, program.outputs)
+            bounds = stages.enclose(sample, Rounding.ANY)
+            self._require("the quantised graph is not PyTorch's", self.expected, bounds)
+        self._require("outside the error bound", results, bounds, program.outputs)
+        return [
+            float((bound.high - bound.low).max() / (y.double().abs().max() + 1e-30))
+            for bound, y in zip(bounds, self.expected, strict=True)
+        ]
+
+    def _require(self, kind, results, bounds, ports=None):
+        for i, (result, bound) in enumerate(zip(results, bounds, strict=True)):
+            step = (ports and ports[i].scale) or 0
+            bound = bound.widened(bound.size * 2**-22)  # A port decodes to float32.
+            outside = ~((bound.low <= result) & (result <= bound.high))
+            if outside.any():
+                at = tuple(outside.nonzero()[0].tolist())
+                where = f"{self.script.outputs[i]}{list(at)} is {float(result[at]):.7g}"
+                wanted = f"[{bound.low[at]:.7g}, {bound.high[at]:.7g}]"
+                count = f"{outside.sum()} of {outside.numel()} are out; the step is {step:.3g}"
+                raise Fault(kind, f"{where}, outside {wanted} ({count})")
+
+
+@dataclass
+class _Stages:
+    """The semantic graph before and after quantisation, and the ports that they share."""
+
+    boundary: pipeline.Boundary = None
+    quantised: object = None
+
+    def enclose(self, sample, rounding):
+        graph = self.boundary.arranged.graph if rounding is Rounding.FLOAT else self.quantised
+        bounds = enclose(graph, self.boundary.enter(sample), rounding)
+        return list(map(Interval, *map(self.boundary.leave, zip(*bounds, strict=True))))
+
+
+def _compile(exported, samples, setup):
+    stages = _Stages()
+    with (
+        warnings.catch_warnings(action="ignore"),
+        mock.patch.object(pipeline, "Boundary", wraps=pipeline.Boundary) as boundary,
+        mock.patch.object(pipeline, "build", wraps=pipeline.build) as build,
+        _blamed(),
+    ):
+        program = tosaic.compile(exported, calibration=samples, **asdict(setup))
+    stages.boundary = pipeline.Boundary(*boundary.call_args.args)
+    stages.quantised = build.call_args.args[0]
+    return program, stages
+
+
+def _run(program, sample):
+    """The simulator's results, once the reference model has given the same integers."""
+    answers = _run_reference(program, sample)
+    with _blamed():
+        results = program.run(*sample)
+    if not (program.target.floating or all(map(torch.equal, answers, results))):
+        raise Fault("the simulator differs from the reference model")
+    return results
+
+
+def _run_reference(program, sample):
+    stored = [port.encode(x).numpy() for port, x in zip(program.inputs, sample, strict=True)]
+    answers, status = reference.run(program.tosa, stored, tosa_level="EIGHTK")
+    if status != reference.GraphStatus.TOSA_VALID:
+        raise Fault(f"the reference model says {status.name}")
+    return [port.decode(np.array(y)) for port, y in zip(program.outputs, answers, strict=True)]
+
+
+@contextmanager
+def _blamed():
+    """Every script is within what tosaic supports, so even a clear refusal is a fault."""
+    try:
+        yield
+    except tosaic.Unsupported as error:
+        raise Fault("refused", error.obstacles[0].cause) from error
+    except tosaic.BackendError as error:
+        raise Fault("Vela failed", error.cause) from error
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise Fault(f"{type(error).__name__} in {place.name}", error) from error
