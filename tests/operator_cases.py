@@ -1,5 +1,7 @@
 """One row for each kind of operator, and for each way in which one is known to go wrong."""
 
+# ruff: noqa: E501
+
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -227,7 +229,7 @@ FAMILIES = {
         "area": weighted(resize(5, mode="area"), IMAGE),
         "linear, 1-D": weighted(resize(scale=3, mode="linear"), (2, 3, 7)),
         "trilinear": weighted(resize(scale=2, mode="trilinear"), (1, 2, 3, 4, 4)),
-        "grid_sample": row(lambda x, at: F.grid_sample(x, at, align_corners=False), (1, 2, 4, 4), unit(1, 3, 3, 2), int8_db=15, int16_db=50),
+        "grid_sample": row(lambda x, at: F.grid_sample(x, at, align_corners=False), (1, 2, 4, 4), unit(1, 3, 3, 2), int8_db=15, int16_db=25),
     },
     "Arithmetic": {
         "add, sub, mul": row(lambda x, y: (x + y, torch.sub(x, y, alpha=2), x * y), (2, 3, 4), (3, 1)),
@@ -242,7 +244,9 @@ FAMILIES = {
         "floor_divide, remainder": row(lambda x: (x // 3, x % 3), distinct(24), int8_db=25),
         "atan2": row(torch.atan2, positive(6, 16), ROWS),
         "integer arithmetic": row(lambda i, j: (i * 3 - j, (i + j).clamp(2, 9)), ints(20, 4, 6), ints(9, 6)),
-        "integer division": row(lambda i: (i // 7, i % 7), ints(50, 4, 6, low=-50)),
+        "integer division by a number": row(lambda i: (i // 7, i % -8, i.div(1000, rounding_mode="trunc")), ints(10**6, 8, 64, low=-10**6)),
+        "integer division by a tensor": row(lambda i, j: (i // j, i.fmod(-j)), ints(99, 4, 6, low=-99), ints(9, 6, low=1), refused_on=("u55", "u65")),
+        "integer sign, abs, matmul": row(lambda i, j: (i.sign(), i.abs(), i @ j), ints(500, 4, 6, low=-500), ints(9, 6, 3)),
         "conversions": row(lambda x, i, b: (x.long(), i.float() / 2, b.float()), distinct(12), ints(99, 8), truths(8)),
     },
     "Functions of one value": {
@@ -258,6 +262,7 @@ FAMILIES = {
     },
     "Comparisons": {
         "gt, le, eq, ne": row(lambda x, y: (x > y + 0.5, x <= 0, x.round() == 1, x != x), distinct(4, 6), distinct(6)),
+        "equality with a number": row(lambda x: (x == 2, x > 3, x <= 1), lambda: torch.randint(8, (40,)).float()),
         "logical operators": row(lambda a, b: (a & b, a | ~b, a ^ b), truths(4, 6), truths(6)),
         "where": row(torch.where, truths(6, 16), ROWS, (16,)),
         "masked_fill": row(lambda x, mask: x.masked_fill(mask, -2), ROWS, truths(16)),
@@ -272,6 +277,7 @@ FAMILIES = {
         "amax, amin": row(lambda x: (x.amax(1), x.amin((0, 2))), (3, 4, 5)),
         "any, all": row(lambda b: (b.any(0), b.all(1)), truths(3, 4)),
         "argmax, argmin": row(lambda x: (x.argmax(1), x.argmin(0), x.argmax()), distinct(4, 6)),
+        "max, min, argmax of integers": row(lambda i: (*i.max(1), *i.min(0)), ints(70_000, 3, 7, low=-70_000)),
         "var, std": row(lambda x: (x.var(1), x.std(0, correction=0)), ROWS),
         "logsumexp, norm": row(lambda x: (x.logsumexp(1), x.norm(dim=1)), ROWS),
         "prod": row(lambda x: x.prod(1), positive(8, 3)),

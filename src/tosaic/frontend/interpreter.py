@@ -209,6 +209,11 @@ class Interpreter(TorchDispatchMode):
             if built is None:
                 built = self._decomposed_by_pytorch(op, named, likes)
         given = [built] if isinstance(built, Node) else list(islice(built, len(likes)))
+        if any(map(_through_reals, given, likes)):
+            raise unsupported(
+                f"{op} of integers would be computed with reals, and so would not be exact",
+                "convert its operands with .float()",
+            )
         # A builder may leave out trailing results that only training needs.
         spare = _no_lowering(f"the extra results of {op}").obstacles
         given += [Refused(spare, type_of(x))() for x in likes[len(given) :]]
@@ -307,6 +312,11 @@ def _rearranged(op: OpOverload, named: Arguments, kind: DType) -> list[Content] 
     moved = tree_map_only(Traced, lambda _: next(positions).double(), moved)
     results = tree_leaves(_invoke(op, moved | selectors, "cpu"))
     return [rearranged(sources, x.long()) if x.numel() else x for x in results]
+
+
+def _through_reals(content: Content, like: Tensor) -> bool:
+    computed = isinstance(content, Node) and content.value is None
+    return computed and content.dtype is DType.FLOAT32 and not like.is_floating_point()
 
 
 def _conformed(content: Content, like: Tensor) -> Content:

@@ -25,6 +25,7 @@ from tosaic.ops.arithmetic import (
 )
 from tosaic.ops.fake_quant import FakeQuant
 from tosaic.ops.functions import Clamp, Function, Table, div
+from tosaic.ops.integers import Quotient
 from tosaic.ops.kernel import Window
 from tosaic.ops.linear_maps import (
     Conv,
@@ -86,6 +87,7 @@ __all__ = [
     "Pin",
     "Pointwise",
     "Pow",
+    "Quotient",
     "Reduce",
     "Reshape",
     "Resize",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tosaic import tosa
-from tosaic.ir import DType, Node, Quant, TensorType, constant, unsupported
+from tosaic.ir import DType, Node, Quant, TensorType, constant
 from tosaic.ops.lowering import Lowering, convert, filled, scaled
 from tosaic.ops.movement import with_rank
 from tosaic.ops.op import Pointwise
@@ -80,12 +80,15 @@ class Pow(Pointwise):
         return base**exponent
 
     def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
-        if not b.floating:
-            raise unsupported(
-                "integer TOSA has no power whose base and exponent both vary",
-                "write it as torch.exp(exponent * torch.log(base))",
-            )
         return tosa.Elementwise("POW")(*b.operands(*inputs))
+
+
+def _on_grid_of(x: Node, other: Node) -> Node:
+    """A constant that is rounded as `other` was, so that what was equal is still equal."""
+    if x.value is None or x.dtype is not DType.FLOAT32 or other.dtype.bits > 16:
+        return x
+    steps = (x.value.double() / other.type.scale).round().clamp(-(2**17), 2**17)
+    return scaled(constant(steps, DType.INT32), other.type.scale)
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ class Compare(Pointwise):
         return tosa.Elementwise(self.opcode).evaluate(x, y)
 
     def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
-        x, y = b.operands(*inputs)
+        x, y = b.operands(*(_on_grid_of(*pair) for pair in (inputs, inputs[::-1])))
         if b.floating:
             yes, no = (filled(out, (1,) * x.rank, value) for value in (1.0, 0.0))
             return tosa.Elementwise("SELECT")(tosa.Elementwise(self.opcode)(x, y), yes, no)

@@ -4,13 +4,16 @@ from dataclasses import replace
 
 import torch
 
-from tosaic.ir import DType, Match, Node, Rule, constant, rewrite, unsupported
+from tosaic.ir import DType, Match, Node, Rule, constant, rewrite, unsupported, wide
 from tosaic.ops import (
     ArgMax,
+    Clamp,
     Conv,
+    Function,
     Gather,
     MaxPool,
     Peak,
+    Pow,
     Resize,
     Where,
     Window,
@@ -139,9 +142,47 @@ def smallest_by_largest(m: Match[Peak]) -> Node | None:
     return mul(largest(mul(m.x, -1), m.op.axes), -1)
 
 
+@rewrite(Peak)
+def peak_by_halving(m: Match[Peak]) -> Node | None:
+    """Pools take at most 16 bits, so the halves of an axis of integers meet until one is left."""
+    if m.x.dtype is not DType.INT32:
+        return None
+    x, keep = m.x, maximum if m.op.opcode == "REDUCE_MAX" else minimum
+    for axis in m.op.axes:
+        while (size := x.shape[axis]) > 1:
+            x = keep(*(narrow(x, axis, start, size - size // 2) for start in (0, size // 2)))
+    return x
+
+
+@rewrite(Pow)
+def power_by_logarithm(m: Match[Pow]) -> Node | None:
+    """With one number as the base or the exponent, a power is a table as it is."""
+    if any(x.value is not None and x.size == 1 for x in m.inputs):
+        return None
+    with wide():
+        logarithm = mul(Function("LOG")(Clamp(torch.finfo().tiny)(m.x)), m.inputs[1])
+    return Function("EXP")(logarithm)
+
+
+@rewrite(Conv)
+def split_deep_input(m: Match[Conv]) -> Node | None:
+    """Each half of the channels gives a partial sum, which is rounded to 16 bits."""
+    conv, depth = m.op, m.x.shape[-1]
+    if conv.depthwise or depth <= limits.MAX_SIDE:
+        return None
+    with wide():
+        halves = [
+            replace(conv, weight=conv.weight[..., part], bias=conv.bias / 2)(take(m.x, -1, part))
+            for part in (range(depth // 2), range(depth // 2, depth))
+        ]
+    return add(*halves)
+
+
 @rewrite(ArgMax)
-def position_by_comparing(m: Match[ArgMax]) -> Node:
+def position_by_comparing(m: Match[ArgMax], always: bool) -> Node | None:
     """Of the elements that equal the largest, the first has the most elements after it."""
+    if not always and m.x.dtype is not DType.INT32:  # TOSA's ARGMAX takes at most 16 bits.
+        return None
     axis, size = m.op.axis, m.x.shape[m.op.axis]
     remaining = torch.arange(size, 0, -1).reshape(-1, *(1,) * (m.x.rank - axis - 1))
     hits = cast(greater_equal(m.x, largest(m.x, [axis])), DType.INT32)
@@ -153,6 +194,9 @@ def rules(target: Target) -> list[Rule]:
     if target.family:
         strides = (stride_by_packing, stride_by_skipping)
         chosen += [*(rule.given(limits.MAX_STRIDE) for rule in strides), dilate_by_reshaping]
+        chosen += [split_deep_input]
+    if not target.floating:
+        chosen += [power_by_logarithm, position_by_comparing.given(limits.is_small_npu(target))]
     if limits.is_small_npu(target):
-        chosen += [gather_by_product, smallest_by_largest, position_by_comparing]
+        chosen += [gather_by_product, peak_by_halving, smallest_by_largest]
     return chosen

@@ -13,13 +13,14 @@ from tosaic.frontend.aten.functions import (
     floor,
     is_odd,
     log,
+    magnitude,
     reciprocal,
     rsqrt,
     sign,
     sqrt,
 )
 from tosaic.frontend.table import builds, define
-from tosaic.frontend.values import real
+from tosaic.frontend.values import converted, real
 from tosaic.ir import DType, Node, TensorType, constant, wide
 from tosaic.ops import Operand, equal, greater, greater_equal, logical_not, maximum, minimum, where
 
@@ -62,35 +63,41 @@ def divide(x: Operand, other: Operand) -> Node:
     return ops.div(_real(x), divisor)
 
 
-def _magnitude(x: Node) -> Node:
-    return absolute(x) if x.value is None else constant(x.value.abs())
-
-
-def _sign(x: Node) -> Node:
-    return sign(x) if x.value is None else constant(x.value.sign())
-
-
 def _floored(x: Node, y: Node) -> Node:
     """A product with 1/y can fall just short of an exact multiple, so the remainder corrects it."""
     with wide():
         guess = floor(divide(x, y))
-        left = ops.mul(ops.sub(x, ops.mul(guess, y)), _sign(y))
-        correction = ops.sub(real(greater_equal(left, _magnitude(y))), real(greater(0, left)))
+        left = ops.mul(ops.sub(x, ops.mul(guess, y)), sign(y))
+        correction = ops.sub(real(greater_equal(left, magnitude(y))), real(greater(0, left)))
     return ops.add(guess, correction)
 
 
+def _whole_quotient(x: Node, y: Node, rounding_mode: str) -> Node:
+    direction, dividend = ops.mul(sign(x), sign(y)), magnitude(x)
+    if rounding_mode == "floor":  # A negative quotient's magnitude is rounded up.
+        dividend = ops.sub(dividend, ops.mul(minimum(direction, 0), ops.sub(magnitude(y), 1)))
+    return ops.mul(ops.Quotient()(*ops.matched(dividend, magnitude(y))), direction)
+
+
+def _nodes(x: Operand, y: Operand, kind: DType) -> list[Node]:
+    return [converted(t, kind) if isinstance(t, Node) else constant(t, kind) for t in (x, y)]
+
+
 @builds("div true_divide")
-def quotient(x: Operand, other: Operand, rounding_mode: str | None = None) -> Node:
-    x, y = _real(x), _real(other)
+def quotient(x: Operand, other: Operand, out: TensorType, rounding_mode: str | None = None) -> Node:
+    x, y = _nodes(x, other, out.dtype)
+    if rounding_mode and out.dtype is DType.INT32:
+        return _whole_quotient(x, y, rounding_mode)
     if rounding_mode == "trunc":
-        return ops.mul(ops.mul(_floored(_magnitude(x), _magnitude(y)), _sign(x)), _sign(y))
+        return ops.mul(ops.mul(_floored(magnitude(x), magnitude(y)), sign(x)), sign(y))
     return _floored(x, y) if rounding_mode == "floor" else divide(x, y)
 
 
-def _remainder(x: Operand, y: Operand, rounding_mode: str) -> Node:
+def _remainder(x: Operand, y: Operand, out: TensorType, rounding_mode: str) -> Node:
+    x, y = _nodes(x, y, out.dtype)
     with wide():
-        multiple = ops.mul(quotient(x, y, rounding_mode), _real(y))
-    return ops.sub(_real(x), multiple)
+        multiple = ops.mul(quotient(x, y, out, rounding_mode), y)
+    return ops.sub(x, multiple)
 
 
 @builds("pow")
@@ -105,7 +112,7 @@ def power(x: Operand, exponent: Operand) -> Node:
             logarithm = ops.mul(exponent, constant(x.value.log()))
         return exp(logarithm)
     # POW is undefined for a negative base, and for 0 to the power 0.
-    base = where(equal(exponent, 0), 1.0, _magnitude(x))
+    base = where(equal(exponent, 0), 1.0, magnitude(x))
     size = ops.Pow()(*ops.matched(base, exponent))
     return where(minimum(greater(0, x), is_odd(exponent)), ops.mul(size, -1), size)
 
@@ -189,9 +196,9 @@ define({
     "rsub": lambda x, other, alpha: ops.sub(other, times(x, alpha)),
     "neg": lambda x: ops.mul(x, -1),
     "square": lambda x: ops.mul(x, x),
-    "floor_divide": lambda x, other: quotient(x, other, "floor"),
-    "remainder": lambda x, other: _remainder(x, other, "floor"),
-    "fmod": lambda x, other: _remainder(x, other, "trunc"),
+    "floor_divide": lambda x, other, out: quotient(x, other, out, "floor"),
+    "remainder": lambda x, other, out: _remainder(x, other, out, "floor"),
+    "fmod": lambda x, other, out: _remainder(x, other, out, "trunc"),
     "maximum max.other": lambda x, other: maximum(x, other),
     "minimum min.other": lambda x, other: minimum(x, other),
     "fmax": lambda x, other: maximum(_or_else(x, other), _or_else(other, x)),

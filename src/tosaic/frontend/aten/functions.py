@@ -10,7 +10,7 @@ import torch
 
 from tosaic.frontend.table import builds, define
 from tosaic.frontend.values import real, truncated
-from tosaic.ir import DType, Node, wide
+from tosaic.ir import DType, Node, constant, wide
 from tosaic.ops import Clamp, Function, add, div, equal, greater, maximum, minimum, mul, sub, where
 
 absolute, ceil, cos, erf = Function("ABS"), Function("CEIL"), Function("COS"), Function("ERF")
@@ -30,7 +30,18 @@ def sqrt(x: Node) -> Node:
 
 @builds("sign sgn")
 def sign(x: Node) -> Node:
+    if x.value is not None:
+        return constant(x.value.sign(), x.dtype)
+    if x.dtype is not DType.FLOAT32:
+        return x if x.dtype is DType.BOOL else minimum(maximum(x, -1), 1)
     return sub(real(greater(x, 0)), real(greater(0, x)))
+
+
+@builds("abs")
+def magnitude(x: Node) -> Node:
+    if x.value is not None:
+        return constant(x.value.abs(), x.dtype)
+    return absolute(x) if x.dtype is DType.FLOAT32 else maximum(x, sub(0, x))
 
 
 def is_odd(whole: Node) -> Node:
@@ -123,7 +134,6 @@ def log_add_exp(x: Node, other: Node, base: float = math.e) -> Node:
 
 
 define({
-    "abs": lambda x: absolute(x) if x.dtype is DType.FLOAT32 else maximum(x, sub(0, x)),
     "acos": lambda x: sub(math.pi / 2, asin(x)),
     "acosh": lambda x: log(add(x, sqrt(mul(sub(x, 1), add(x, 1))))),
     "atanh": lambda x: mul(sub(log1p(x), log1p(mul(x, -1))), 0.5),

@@ -7,9 +7,11 @@ import torch
 
 from tosaic import ops
 from tosaic.frontend import limits
+from tosaic.frontend.aten.arithmetic import add
+from tosaic.frontend.aten.products import matmul
 from tosaic.frontend.rearrange import numbered, rearranged
 from tosaic.frontend.table import builds, define
-from tosaic.frontend.values import converted, real, reshaped
+from tosaic.frontend.values import converted, reshaped
 from tosaic.ir import DType, Node, constant, with_axis
 from tosaic.ops import Operand
 
@@ -113,10 +115,11 @@ def _scattered(x: Node, dim: int, index: Node, source: Node, accumulate: bool) -
     if source.shape[-1] == 1 and not accumulate:
         written = source
     else:
-        rows = ops.reshape(real(source), (*source.shape[:-1], 1, -1))
-        written = converted(ops.reshape(ops.matmul(rows, real(hits)), x.shape), x.dtype)
+        kind = DType.INT32 if x.dtype is DType.BOOL else x.dtype
+        rows = ops.reshape(converted(source, kind), (*source.shape[:-1], 1, -1))
+        written = converted(ops.reshape(matmul(rows, converted(hits, kind)), x.shape), x.dtype)
     if accumulate:
-        return ops.move_axis(ops.add(x, written), -1, dim)
+        return ops.move_axis(add(x, written, 1, x.type), -1, dim)
     touched = ops.reshape(ops.largest(hits, [-2]), (*index.shape[:-1], -1))
     return ops.move_axis(ops.where(touched, written, x), -1, dim)
 
@@ -141,7 +144,7 @@ def index_put(x: Node, indices: Indices, values: Node, accumulate: bool) -> Node
             return None
         mask = ops.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank - len(skipped)))
         value = ops.reshape(values, ())
-        return ops.where(mask, ops.add(x, value) if accumulate else value, x)
+        return ops.where(mask, add(x, value, 1, x.type) if accumulate else value, x)
     merged, at, flat, order = _addressed(x, indices)
     values = ops.expand(values, (*merged.shape[:at], *flat.shape, *merged.shape[at + 1 :]))
     values = ops.reshape(values, with_axis(merged.shape, at, flat.size))
@@ -157,10 +160,10 @@ def _put_along(x: Node, dim: int, index: Node, values: Node, accumulate: bool) -
 
 @builds("scatter.src scatter.value")
 def scatter(
-    x: Node, dim: int, index: Node, src: Node | None = None, value: float = 0, add: bool = False
+    x: Node, dim: int, index: Node, src: Node | None = None, value: float = 0, adds: bool = False
 ) -> Node:
     source = _source(src or value, x)
-    if index.value is not None and not add:
+    if index.value is not None and not adds:
         source = source if src else ops.expand(source, index.shape)
         old, new = numbered([x, source])
         return rearranged([x, source], old.scatter(dim, index.value.long(), new))
@@ -170,15 +173,15 @@ def scatter(
         source = ops.narrow(source, axis, 0, index.shape[axis])
         if spare := (x.shape[axis] - index.shape[axis]) * (axis != dim % x.rank):
             source, index = ops.pad(source, axis, 0, spare), ops.pad(index, axis, 0, spare, -1)
-    return _scattered(x, dim, index, source, add)
+    return _scattered(x, dim, index, source, adds)
 
 
 define({
     "embedding": lambda weight, indices, **_: index_select(weight, 0, indices),
     "one_hot": lambda x, out, **_: one_hot(x, out.shape[-1]),
-    "scatter_add": lambda x, dim, index, src: scatter(x, dim, index, src, add=True),
+    "scatter_add": lambda x, dim, index, src: scatter(x, dim, index, src, adds=True),
     "scatter.reduce": lambda x, dim, index, src, reduce: (
-        scatter(x, dim, index, src, add=True) if reduce == "add" else None
+        scatter(x, dim, index, src, adds=True) if reduce == "add" else None
     ),
     "index_copy": lambda x, dim, index, source: _put_along(x, dim, index, source, False),
     "index_fill": lambda x, dim, index, value: _put_along(x, dim, index, _source(value, x), False),

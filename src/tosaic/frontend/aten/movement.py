@@ -8,6 +8,7 @@ import torch
 from tosaic import ops
 from tosaic.frontend.table import REARRANGEMENTS, builds, define
 from tosaic.frontend.training import warn_if_training
+from tosaic.frontend.values import converted
 from tosaic.ir import DType, Node, TensorType, constant, with_axis
 
 REARRANGEMENTS.update(
@@ -100,7 +101,8 @@ def _triangle(x: Node, kept: torch.Tensor) -> Node:
 
 
 def _filled(value: Node | float, out: TensorType) -> Node:
-    return ops.expand(value if isinstance(value, Node) else constant(value, out.dtype), out.shape)
+    value = converted(value, out.dtype) if isinstance(value, Node) else constant(value, out.dtype)
+    return ops.expand(value, out.shape)
 
 
 define({

@@ -5,37 +5,43 @@ import math
 import torch
 
 from tosaic import ops
+from tosaic.frontend import limits
 from tosaic.frontend.aten.arithmetic import times
 from tosaic.frontend.table import builds, define
 from tosaic.frontend.training import warn_if_training
-from tosaic.frontend.values import real, reshaped
+from tosaic.frontend.values import reshaped
 from tosaic.ir import DType, Node, TensorType, constant
 
 
 @builds("matmul")
 def matmul(x: Node, other: Node, out: TensorType | None = None) -> Node:
     if out and not x.size:
-        return constant(torch.zeros(out.shape))
-    x, y = real(x), real(other)
-    y = reshaped(y, (y.size, 1)) if y.rank == 1 else y
+        return constant(torch.zeros(out.shape), out.dtype)
+    y = reshaped(other, (other.size, 1)) if other.rank == 1 else other
     rank = max(x.rank, y.rank)
-    return ops.matmul(*(reshaped(t, (1,) * (rank - t.rank) + t.shape) for t in (x, y)))
+    x, y = (reshaped(t, (1,) * (rank - t.rank) + t.shape) for t in (x, y))
+    if x.dtype is DType.FLOAT32:
+        return ops.matmul(x, y)
+    # Integers must stay exact, so every product is written out.
+    x, y = ops.reshape(x, (*x.shape, 1)), ops.reshape(y, (*y.shape[:-2], 1, *y.shape[-2:]))
+    limits.check_working((products := ops.mul(x, y)).size)
+    return ops.reshape(ops.total(products, [-2]), (*products.shape[:-2], -1))
 
 
 @builds("linear")
 def linear(x: Node, weight: Node, bias: Node | None) -> Node:
-    x, weight = real(x), reshaped(real(weight), (-1, x.shape[-1]))
-    if weight.value is None:
+    weight = reshaped(weight, (-1, x.shape[-1]))
+    if weight.value is None or x.dtype is not DType.FLOAT32:
         y = matmul(x, ops.permute(weight, (1, 0)))
     elif bias is not None and bias.value is not None and bias.shape == weight.shape[:1]:
         return ops.linear(x, weight.value, bias.value.float())
     else:
         y = ops.linear(x, weight.value)
-    return y if bias is None else ops.add(y, real(bias))
+    return y if bias is None else ops.add(y, bias)
 
 
 def _plus(x: Node, product: Node, beta: float, alpha: float) -> Node:
-    return ops.add(times(product, alpha), times(real(x), beta)) if beta else times(product, alpha)
+    return ops.add(times(product, alpha), times(x, beta)) if beta else times(product, alpha)
 
 
 @builds("scaled_dot_product_attention")
