@@ -21,11 +21,13 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BackendError",
+    "Camera",
     "EthosU",
     "GoalNotMet",
     "InvalidInput",
     "Obstacle",
     "Port",
+    "PortType",
     "Program",
     "Report",
     "TosaicError",
@@ -39,6 +41,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from tosaic.api import check, compile, register_decomposition
+    from tosaic.backends.camera import Camera
+    from tosaic.pipeline.stated import PortType
     from tosaic.program import Port, Program, load
     from tosaic.report import Report
     from tosaic.targets import EthosU
@@ -47,6 +51,8 @@ else:
         "check": "api",
         "compile": "api",
         "register_decomposition": "api",
+        "Camera": "backends.camera",
+        "PortType": "pipeline.stated",
         "Port": "program",
         "Program": "program",
         "load": "program",

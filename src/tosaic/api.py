@@ -9,12 +9,14 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from tosaic import frontend
+from tosaic.backends.camera import Camera
 from tosaic.errors import Obstacle, Unsupported
 from tosaic.frontend import register_decomposition
 from tosaic.passes import optimize as optimize_graph
 from tosaic.pipeline import compile_imported
 from tosaic.pipeline.options import Options, byte_count, precision_for
 from tosaic.pipeline.samples import seen_samples
+from tosaic.pipeline.stated import PortType
 from tosaic.program import Program
 from tosaic.progress import shown
 from tosaic.targets import Target, resolve_target
@@ -34,6 +36,7 @@ def compile(
     precision: str | None = None,
     overrides: Mapping[str | type, str] | None = None,
     layout: str = "contiguous",
+    ports: Mapping[str, Camera | PortType] | None = None,
     effort: str = "default",
     optimize: str = "speed",
     sram: int | str | None = None,
@@ -54,6 +57,7 @@ def compile(
         precision: The activations' type: "int8", "int16", or "float32" for a float target.
         overrides: "int8", "int16" or "int4" (weights) for a module, by name pattern or by type.
         layout: "channels_last" lets ports that hold images or signals have channels last.
+        ports: By name, a `Camera` for an input that takes raw frames, or a port's `PortType`.
         effort: "max" spends compile time on fewer cycles and better numbers.
         optimize: "speed" minimises cycles, and "size" SRAM.
         sram: A budget in bytes, or as text such as "512KiB".
@@ -86,6 +90,7 @@ def compile(
         metric=metric,
         min_metric=min_metric,
         recipe=recipe,
+        ports=ports or {},
     )
     with shown(progress):
         imported = _import(model, example_inputs)

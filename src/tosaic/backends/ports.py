@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tosaic.backends.camera import Camera, Feed
 from tosaic.errors import InvalidInput
 from tosaic.ir import Shape, inverse
 
@@ -30,11 +31,18 @@ class Port:
     zero_point: int | None
     torch_dtype: str = "float32"
     """Its type in the model, as PyTorch names it."""
+    camera: Camera | None = None
+    """If set, the device stores that sensor's frames, and there is no scale."""
 
     def encode(self, tensor: Tensor | NDArray[Any]) -> Tensor:
-        """The model's tensor as the device stores it: rounded to nearest even, and saturated."""
+        """The model's tensor as the device stores it: rounded to nearest even, and saturated.
+
+        A camera's port takes the sensor's own frame too.
+        """
         values = self._checked(tensor)
-        if self.scale is not None:
+        if feed := self._feed:
+            values = (feed.levels(torch.tensor(values)) + feed.black).numpy()
+        elif self.scale is not None:
             limits = np.iinfo(self.dtype)
             with np.errstate(over="ignore"):
                 steps = np.rint(values / self.scale).astype(np.float64)
@@ -49,7 +57,9 @@ class Port:
         values = torch.as_tensor(stored).to(getattr(torch, self.dtype))
         values = values.reshape([self.shape[axis] for axis in self.permutation])
         values = values.permute(inverse(self.permutation))
-        if self.scale is not None:
+        if feed := self._feed:
+            values = feed.normalized(values.float() - feed.black)
+        elif self.scale is not None:
             values = (values.double() - (self.zero_point or 0)) * self.scale
         if values.is_floating_point() and not self.model_dtype.is_floating_point:
             values = values.round()
@@ -60,6 +70,10 @@ class Port:
         dtype: torch.dtype = getattr(torch, self.torch_dtype.removeprefix("torch."))
         return dtype
 
+    @property
+    def _feed(self) -> Feed | None:
+        return self.camera and Feed(self.camera, self.name, self.shape, self.model_dtype)
+
     def _checked(self, tensor: Tensor | NDArray[Any]) -> NDArray[Any]:
         if isinstance(tensor, Tensor):
             tensor = (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(
@@ -68,6 +82,8 @@ class Port:
         values = np.asarray(tensor)
         if values.dtype.kind not in "biuf":
             raise InvalidInput(f"input {self.name} holds {values.dtype}", "pass real numbers")
+        if feed := self._feed:
+            values = feed.for_model(torch.from_numpy(values.copy())).numpy()
         if values.shape != tuple(self.shape):
             batchless = self.shape[:1] == (1,) and values.shape == self.shape[1:]
             raise InvalidInput(

@@ -17,6 +17,8 @@ class DType(Enum):
     BOOL = (1, torch.bool)
     INT4 = (4, torch.int8)
     INT8 = (8, torch.int8)
+    UINT8 = (8, torch.uint8)
+    """Only a port has this type. To TOSA it is int8, and RESCALE reads or writes it as unsigned."""
     INT16 = (16, torch.int16)
     INT32 = (32, torch.int32)
     INT48 = (48, torch.int64)
@@ -24,8 +26,8 @@ class DType(Enum):
 
     def __init__(self, bits: int, storage: torch.dtype) -> None:
         self.bits, self.storage = bits, storage
-        self.min: int = -(1 << (bits - 1))
-        self.max: int = (1 << (bits - 1)) - 1
+        self.min: int = 0 if storage is torch.uint8 else -(1 << (bits - 1))
+        self.max: int = self.min + (1 << bits) - 1
 
     def __repr__(self) -> str:
         return self.name.lower()

@@ -72,17 +72,12 @@ def fold_width(weight: Tensor, window: Window, width: int, pixels: int) -> tuple
 
 
 def as_image(shape: Shape) -> Shape:
-    """An NHWC shape for rows of channels. The NPU has no batch, and prefers both sides even."""
-    if len(shape) == 4 and shape[0] == 1 and 1 not in shape[1:3]:
-        return shape
-    rows = math.prod(shape[:-1])
-    widths = [n for n in range(1, math.isqrt(rows) + 1) if rows % n == 0]
-    height = max(
-        widths, key=lambda n: (n % 2 == 0 and rows // n % 4 == 0, n % 2 == 0, min(n, 4), -n)
-    )
-    if rows // height > limits.MAX_SIDE:
-        height = widths[-1]
-    return (1, height, rows // height, shape[-1])
+    """An NHWC shape for rows of channels. The NPU has no batch, and works on pairs of columns."""
+    *rows, depth = (1, *shape)
+    count, width = math.prod(rows), next((n for n in reversed(rows) if n > 1), 1)
+    if max(width, count // width) > limits.MAX_SIDE:
+        width = max(n for n in range(1, limits.MAX_SIDE + 1) if count % n == 0)
+    return (1, count // width, width, depth)
 
 
 def convolve(
@@ -112,6 +107,12 @@ def convolve(
         x = reshaped(x, (*x.shape[:2], x.shape[2] // packed, x.shape[3] * packed))
         x = sliced(x, 2, 0, min(x.shape[2], count + weight.shape[2] - 1 - window.pad[2]))
         step, total = step.repeat(pixels), total.repeat(pixels)
+    elif b.target.family and depthwise and (rows, taps, window) == (1, 1, Window()):
+        pixels = math.gcd(costs.FULL_DEPTH // math.gcd(outputs, costs.FULL_DEPTH), x.shape[2])
+        if outputs < costs.FULL_DEPTH // 2:  # Several pixels share the lanes that one would take.
+            x = reshaped(x, (*x.shape[:2], x.shape[2] // pixels, outputs * pixels))
+            weight = weight.repeat(pixels, 1, 1, 1)
+            step, total = step.repeat(pixels), total.repeat(pixels)
     x, window = window.fitted(x, weight.shape[1:3])
     kind = tosa.DepthwiseConv2d if depthwise else tosa.Conv2d
     result = kind(window.pad, window.stride, window.dilation, x.type.zero_point)(

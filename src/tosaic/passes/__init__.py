@@ -1,5 +1,6 @@
 """Graph-wide rewrites, and the order in which they run."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tosaic.ir import Graph, rewrite_graph, verify
@@ -16,13 +17,19 @@ __all__ = ["Arranged", "lower", "optimize"]
 _FUSION = (*algebra.RULES, *linear.RULES)
 
 
-def optimize(graph: Graph, target: Target, channels_last: bool, state_count: int = 0) -> Arranged:
+def optimize(
+    graph: Graph,
+    target: Target,
+    channels_last: bool,
+    state_count: int = 0,
+    input_orders: Mapping[int, tuple[int, ...]] | None = None,
+) -> Arranged:
     """The float graph that is calibrated and lowered: every node in it lowers for the target."""
     graph = rewrite_graph(graph, algebra.RULES)
     if not target.floating:
         graph = rewrite_graph(graph, [attention.recognise_mask, attention.normalise_after_product])
     graph = rewrite_graph(graph, [attention.expand_softmax.given(target.floating), *algebra.RULES])
-    arranged = arrange_ports(prune(graph), channels_last, state_count)
+    arranged = arrange_ports(prune(graph), channels_last, state_count, input_orders)
     graph = rewrite_graph(arranged.graph, _FUSION)
     graph = rewrite_graph(arrange(rewrite_graph(graph, legalize.rules(target))), _FUSION)
     if not target.floating:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tosaic.ir import DType, Match, Node, Op, located, rewrite
-from tosaic.ops import Add, Concat, Conv, Mul, Take, concat
+from tosaic.ops import Add, Concat, Conv, Mul, Pin, Take, concat
 from tosaic.ops.kernel import Window
 
 
@@ -61,11 +61,17 @@ def merge_into_next(m: Match[Conv]) -> Node | None:
     first, second = m.x.op, m.op
     if not (isinstance(first, Conv) and first.pointwise and first.depthwise):
         return None
-    if not all(_absorbs(reader, bool(first.bias.any())) for reader in m.readers(m.x)):
+    if not all(_absorbs(reader, _moves_zero(first, *m.x.inputs)) for reader in m.readers(m.x)):
         return None
     gain, offset = (_per_input(second, values) for values in (first.weight, first.bias))
     bias = second.bias + (second.weight * offset).sum((1, 2, 3))
     return replace(second, weight=second.weight * gain, bias=bias)(*m.x.inputs)
+
+
+def _moves_zero(affine: Conv, x: Node) -> bool:
+    """If x has a fixed grid, such as pixels, 0 may still be its nearest value to true padding."""
+    step = x.op.quant.scale if isinstance(x.op, Pin) and x.op.quant else 0
+    return bool((affine.bias.abs() > affine.weight.flatten().abs() * step * 0.501).any())
 
 
 def _cheaper(first: Conv, second: Conv, fan_in: int) -> bool:

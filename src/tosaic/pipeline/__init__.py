@@ -23,9 +23,9 @@ def compile_imported(
     imported: Imported, calibration: Iterable[Any] | None, options: Options
 ) -> Program:
     target, state_count = options.target, len(imported.state)
-    arranged = optimize(imported.graph, target, options.layout == "channels_last", state_count)
-    boundary, graph = Boundary(imported, arranged), quantize.keep_weight_scales(arranged.graph)
-    stream = map(boundary.enter, samples(calibration, imported.inputs))
+    boundary = Boundary.around(imported, options)
+    graph = quantize.keep_weight_scales(boundary.arranged.graph)
+    stream = boundary.samples(calibration)
 
     held: Sequence[Sequence[Tensor]]
     diagnosis, recipe = quantize.Diagnosis((), {}), None
@@ -39,7 +39,7 @@ def compile_imported(
         recipe = quantize.plan(graph, statistics, target, options.settings)
         diagnosis, held = quantize.diagnose(graph, recipe, statistics), statistics.held
 
-    built = build(quantize.apply(graph, recipe) if recipe else graph, options)
+    built = build(boundary.stored(quantize.apply(graph, recipe) if recipe else graph), options)
     report = summarise(graph, built, options, diagnosis, measure_sqnr(boundary, built.graph, held))
     for message in report.warnings:
         warnings.warn(message, TosaicWarning, stacklevel=3)

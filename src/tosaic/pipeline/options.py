@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tosaic.backends.camera import Camera
 from tosaic.errors import InvalidInput
 from tosaic.ir import DType
+from tosaic.pipeline.stated import PortType
 from tosaic.quantize import Settings
 from tosaic.targets import Target
 from tosaic.targets.target import choose
@@ -30,8 +32,12 @@ class Options:
     metric: Callable[..., Any] | None = None
     min_metric: float | None = None
     recipe: str | os.PathLike[str] | None = None
+    ports: Mapping[str, Camera | PortType] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.ports, Mapping):
+            fix = 'give a dict, such as ports={"image": tosaic.Camera()}'
+            raise InvalidInput("ports does not say which port each statement is about", fix)
         if not self.target.family and (self.sram or self.flash or self.optimize == "size"):
             raise InvalidInput(
                 f"{self.target} has no memory plan, so it has no budget to meet",

@@ -1,14 +1,18 @@
 """The boundary between the model's tensors and the graph's."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tosaic.frontend import Imported, Tensorlike
 from tosaic.ir import DType, Graph, Node, inverse
-from tosaic.passes import Arranged
+from tosaic.passes import Arranged, optimize
+from tosaic.pipeline.options import Options
+from tosaic.pipeline.samples import samples
+from tosaic.pipeline.stated import Statements
 from tosaic.program import Port, Signature, State, describe_structure
 
 
@@ -16,10 +20,34 @@ from tosaic.program import Port, Signature, State, describe_structure
 class Boundary:
     imported: Imported
     arranged: Arranged
+    stated: Statements
+
+    @staticmethod
+    def around(imported: Imported, options: Options) -> "Boundary":
+        """Optimises the model behind the ports that the user asks for."""
+        stated = Statements.about(imported, options.ports, options.target)
+        arranged = optimize(
+            stated.pinned(imported.graph),
+            options.target,
+            options.layout == "channels_last",
+            len(imported.state),
+            {i: feed.permutation for i, feed in stated.feeds.items()},
+        )
+        return Boundary(imported, arranged, stated)
+
+    def samples(self, calibration: Iterable[Any] | None) -> Iterator[list[Tensor]]:
+        given = samples(calibration, self.imported.inputs, self.stated.feeds.values())
+        return map(self.enter, given)
+
+    def stored(self, typed: Graph) -> Graph:
+        """The graph that is ready to lower, from the one that the quantiser gives."""
+        return self.stated.stored(typed, len(self.imported.state))
 
     def enter(self, sample: Sequence[Tensor]) -> list[Tensor]:
         """The arranged graph's inputs for one call of the model, from its initial state."""
         values = [*sample, *(initial for _, initial in self.imported.state)]
+        for i, feed in self.stated.feeds.items():
+            values[i] = feed.levels(values[i]) - self.stated.zero_level(i)
         ports = zip(values, self.arranged.graph.inputs, self.arranged.inputs, strict=True)
         return [
             x.permute(order).reshape(node.shape).to(node.dtype.storage).contiguous()
@@ -29,7 +57,11 @@ class Boundary:
     def restore(self, values: Sequence[Tensor]) -> list[Tensor]:
         """Undoes `enter`, and keeps the state."""
         ports = zip(values, self.imported.graph.inputs, self.arranged.inputs, strict=True)
-        return [_in_model_order(x, node, order) for x, node, order in ports]
+        restored = [_in_model_order(x, node, order) for x, node, order in ports]
+        for i, feed in self.stated.feeds.items():
+            normalized = feed.normalized(restored[i] + self.stated.zero_level(i))
+            restored[i] = normalized.to(self.imported.graph.inputs[i].dtype.storage)
+        return restored
 
     def leave(self, values: Sequence[Tensor]) -> list[Tensor]:
         ports = zip(values, self.imported.graph.outputs, self.arranged.outputs, strict=True)
@@ -43,8 +75,11 @@ class Boundary:
             arranged.inputs[len(imported.inputs) :],
             strict=True,
         )
+        inputs = list(_ports(imported.inputs, lowered.inputs, arranged.inputs))
+        for i, feed in self.stated.feeds.items():
+            inputs[i] = replace(inputs[i], scale=None, zero_point=None, camera=feed.camera)
         return Signature(
-            _ports(imported.inputs, lowered.inputs, arranged.inputs),
+            tuple(inputs),
             _ports(imported.outputs, lowered.outputs, arranged.outputs),
             tuple(
                 State(

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
+from tosaic.backends.camera import Feed
 from tosaic.errors import InvalidInput
 from tosaic.frontend import Tensorlike
 from tosaic.progress import track
@@ -20,7 +21,7 @@ _GIVE_SAMPLES = "pass calibration=[(x1,), (x2,), ...] with 16 or more real input
 
 
 def samples(
-    calibration: Iterable[Any] | None, inputs: Sequence[Tensorlike]
+    calibration: Iterable[Any] | None, inputs: Sequence[Tensorlike], feeds: Iterable[Feed] = ()
 ) -> Iterator[list[Tensor]]:
     """Batches of any size are cut or joined to the model's; labels after the inputs are ignored."""
     if not inputs:
@@ -30,11 +31,12 @@ def samples(
         if not hasattr(calibration, "__getitem__") or isinstance(calibration, str):
             raise InvalidInput("an integer target needs calibration data", _GIVE_SAMPLES)
     assert calibration is not None
+    cameras = {feed.name: feed for feed in feeds}
     waiting: list[Tensor] = []
     whole = 0
     for number, item in enumerate(track(calibration, "Calibrating"), 1):
         given = [
-            _checked(x, slot, number)
+            _checked(x, slot, number, cameras.get(slot.name))
             for x, slot in zip(_picked(item, inputs, number), inputs, strict=True)
         ]
         if all(x.shape == slot.shape for x, slot in zip(given, inputs, strict=True)):
@@ -90,8 +92,9 @@ def _picked(item: Any, inputs: Sequence[Tensorlike], number: int) -> list[Any]:
     return leaves[: len(inputs)]
 
 
-def _checked(value: Any, slot: Tensorlike, number: int) -> Tensor:
+def _checked(value: Any, slot: Tensorlike, number: int, feed: Feed | None) -> Tensor:
     x = value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+    x = feed.for_model(x) if feed else x
     where = f"{slot.name} in calibration sample {number}"
     if slot.shape and x.shape == slot.shape[1:]:
         x = x[None]

@@ -1,12 +1,13 @@
 """Each part of a program as entries of the manifest and files beside it, and back."""
 
 import json
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
 import torch
 
+from tosaic.backends.camera import Camera
 from tosaic.backends.ports import Port, State
 from tosaic.backends.vela import NpuLayer, NpuProgram, Placement
 from tosaic.program.folder import SavedFolder, json_bytes
@@ -21,21 +22,24 @@ def write_signature(signature: Signature, files: Files) -> dict[str, Any]:
     for index, state in enumerate(signature.state):
         files[f"state{index}.bin"] = state.initial_bytes
     return {
-        "inputs": [_entry(port) for port in signature.inputs],
-        "outputs": [_entry(port) for port in signature.outputs],
+        "inputs": [asdict(port) for port in signature.inputs],
+        "outputs": [asdict(port) for port in signature.outputs],
         "state": [_entry(state, "initial") for state in signature.state],
         "structure": signature.structure.outline,
     }
 
 
 def read_signature(saved: SavedFolder) -> Signature:
+    def port(entry: dict[str, Any]) -> Port:
+        return Port(**_tupled(entry) | {"camera": entry["camera"] and Camera(**entry["camera"])})
+
     def state(index: int, entry: dict[str, Any]) -> State:
         initial = torch.tensor(np.frombuffer(saved.read(f"state{index}.bin"), entry["dtype"]))
         return State(**_tupled(entry), initial=initial.reshape(entry["device_shape"]))
 
     return Signature(
-        tuple(Port(**_tupled(entry)) for entry in saved.manifest["inputs"]),
-        tuple(Port(**_tupled(entry)) for entry in saved.manifest["outputs"]),
+        tuple(map(port, saved.manifest["inputs"])),
+        tuple(map(port, saved.manifest["outputs"])),
         tuple(state(index, entry) for index, entry in enumerate(saved.manifest["state"])),
         Structure(saved.manifest["structure"]),
     )

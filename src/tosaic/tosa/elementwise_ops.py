@@ -141,7 +141,7 @@ class Cast(TosaOp):
     def evaluate(self, x: Tensor) -> Tensor:
         if x.is_floating_point():
             x = x.double().round().clamp(self.dtype.min, self.dtype.max)
-        return x.to(self.dtype.storage)
+        return (x.to(torch.int8) if x.dtype is torch.uint8 else x).to(self.dtype.storage)
 
 
 @dataclass(frozen=True)
@@ -155,20 +155,25 @@ class Rescale(TosaOp):
     output_zp: int = stored(Stored.LIKE_RESULT, default=0)
     rounding_mode: str = "SINGLE_ROUND"
     input_unsigned: bool = False
+    output_unsigned: bool = False
     opcode = "RESCALE"
 
     def implied(self, *inputs: TensorType) -> dict[str, object]:
         scale32 = inputs[0].dtype is not DType.INT48
-        return {"scale32": scale32, "per_channel": len(self.shift) > 1, "output_unsigned": False}
+        return {"scale32": scale32, "per_channel": len(self.shift) > 1}
 
     def infer(self, x: TensorType) -> TensorType:
-        require(self, x, *_INTEGERS, DType.INT48)
-        return TensorType(x.shape, self.dtype)
+        require(self, x, *_INTEGERS, DType.UINT8 if self.input_unsigned else DType.INT48)
+        return TensorType(x.shape, DType.UINT8 if self.output_unsigned else self.dtype)
 
     def evaluate(self, x: Tensor) -> Tensor:
         mask = (1 << 8 * x.element_size()) - 1 if self.input_unsigned else -1
         value = (x.long() & mask).sub_(self.input_zp & mask)
         multiplier, shift = torch.tensor(self.multiplier), torch.tensor(self.shift)
         scaled = apply_scale(value, multiplier, shift, self.rounding_mode == "DOUBLE_ROUND")
-        scaled = scaled.add_(self.output_zp).clamp_(self.dtype.min, self.dtype.max)
-        return scaled.to(self.dtype.storage)
+        dtype, zero = (
+            (DType.UINT8, self.output_zp & 255)
+            if self.output_unsigned
+            else (self.dtype, self.output_zp)
+        )
+        return scaled.add_(zero).clamp_(dtype.min, dtype.max).to(dtype.storage)

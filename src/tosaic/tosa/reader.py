@@ -23,7 +23,7 @@ from tosaic.tosa.schema import (
 )
 from tosaic.tosa.tensor_ops import REDUCTIONS, Reduce
 
-_DTYPES = {int(code): dtype for dtype, code in FILE_DTYPES.items()}
+_DTYPES = {int(code): dtype for dtype, code in FILE_DTYPES.items() if dtype is not DType.UINT8}
 
 
 def deserialize(data: bytes) -> Graph:

@@ -12,9 +12,8 @@ from tosa.Attribute import Attribute
 from tosaic.ir import DType
 from tosaic.tosa.op import Stored, TosaOp
 
-FILE_DTYPES = {
-    dtype: getattr(ts.DType, "FP32" if dtype is DType.FLOAT32 else dtype.name) for dtype in DType
-}
+_FILE_NAMES = {DType.FLOAT32: "FP32", DType.UINT8: "INT8"}
+FILE_DTYPES = {dtype: getattr(ts.DType, _FILE_NAMES.get(dtype, dtype.name)) for dtype in DType}
 NUMPY_DTYPES = {dtype: np.dtype(str(dtype.storage).removeprefix("torch.")) for dtype in DType}
 ENUMS = {"mode": ts.ResizeMode, "rounding_mode": ts.RoundingMode}
 """The attributes that an operator holds by name, and the file by number."""

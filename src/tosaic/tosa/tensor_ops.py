@@ -163,7 +163,9 @@ class Resize(TosaOp):
 
     def infer(self, x: TensorType) -> TensorType:
         shape = (x.shape[0], self._length(0, x.shape[1]), self._length(1, x.shape[2]), x.shape[3])
-        return x.shaped(shape) if self.mode == "NEAREST" else TensorType(shape, accumulator(x.dtype))
+        return (
+            x.shaped(shape) if self.mode == "NEAREST" else TensorType(shape, accumulator(x.dtype))
+        )
 
     def _length(self, axis: int, size: int) -> int:
         n, d = self.scale[2 * axis : 2 * axis + 2]

@@ -4,7 +4,7 @@ A permute or a reshape moves nothing: it only changes a view. Each operator then
 in which its largest operand already lies, and elements move only where no such order will do.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tosaic.ir import Graph, Input, Node, Shape, inverse, located
@@ -37,10 +37,12 @@ class Arranged:
         return sum(node.size for node in self.graph.nodes if isinstance(node.op, Permute))
 
 
-def arrange_ports(graph: Graph, channels_last: bool, state_count: int) -> Arranged:
+def arrange_ports(
+    graph: Graph, channels_last: bool, state_count: int, given: Mapping[int, Order] | None = None
+) -> Arranged:
     """Lays the graph out, and puts channels last in each port that may have them so and gains by it.
 
-    State never leaves the device, so it always may.
+    State never leaves the device, so it always may. Some inputs' orders may be `given`.
     """
     first_state = len(graph.inputs) - state_count
     free = [
@@ -49,6 +51,7 @@ def arrange_ports(graph: Graph, channels_last: bool, state_count: int) -> Arrang
 
     def attempt(last: set[int]) -> Arranged:
         orders = [_order(x.rank, i in last) for i, x in enumerate(graph.inputs)]
+        orders = [(given or {}).get(i, order) for i, order in enumerate(orders)]
         return _arrange(graph, orders, channels_last, orders[first_state:])
 
     last = {i for i in free if graph.inputs[i].rank > 3}
@@ -114,9 +117,9 @@ def _place(node: Node, views: list[View]) -> View:
 
 
 def _place_anywhere(op: Pointwise | AlongAxis | Reduce, node: Node, views: list[View]) -> View:
-    def claim(i: int) -> tuple[bool, int, bool]:
+    def claim(i: int) -> tuple[bool, int, bool, int]:
         source = views[i].node
-        return source.value is None, source.size, bool(source.inputs)
+        return source.value is None, source.size, bool(source.inputs), -len(views[i].runs)
 
     lead = max(range(len(views)), key=claim)
     shapes = [x.shape for x in node.inputs]
