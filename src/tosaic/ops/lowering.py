@@ -22,6 +22,8 @@ class Lowering:
     """For a choice, the rank of the option to take instead of the cost model's best."""
     offered: dict[Hashable, list[float]] = field(default_factory=dict)
     """For each choice met, its options' estimated cycles, best first."""
+    shares_input: bool = False
+    """Whether others read the first operand too. Vela copies such a tensor to reshape it."""
     _cache: dict[Hashable, Any] = field(default_factory=dict)
 
     @property

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tosaic.ir import DType, Node, Op, TensorType, broadcast
+from tosaic.ir import DType, Node, Op, TensorType, broadcast, current_origin, wide
 from tosaic.ops.lowering import Lowering
 
 
@@ -12,6 +12,10 @@ class SemanticOp(Op):
 
     moves: ClassVar[bool] = False
     """Whether the result only selects among the real operands' values, and so keeps their scale."""
+
+    def __call__(self, *inputs: Node) -> Node:
+        with wide(current_origin().wide and not self.moves):  # Moving loses no precision.
+            return super().__call__(*inputs)
 
     def lower(self, b: Lowering, out: TensorType, *inputs: Any, **_: Any) -> Node:
         """TOSA nodes that give `out`, from each operand's Node. Constants arrive still real."""

@@ -31,6 +31,7 @@ def lower(graph: Graph, b: Lowering) -> Graph:
             return _cast(ports[node], out.dtype)
         if not isinstance(node.op, SemanticOp):
             return node
+        b.shares_input = len(graph.readers[node.inputs[0]]) > 1
         result = node.op.lower(b, out, *inputs)
         if (result.shape, result.dtype) != (out.shape, out.dtype):
             raise TypeError(f"{node} from {node.origin} was lowered to {result.type}")
@@ -41,10 +42,30 @@ def lower(graph: Graph, b: Lowering) -> Graph:
         with located(node.origin):
             stored = b.operand(result, DType.INT16)
             outputs.append(_cast(stored, _port_type(node).dtype) if b.floating else stored)
-    lowered = Graph(tuple(ports[x] for x in graph.inputs), tuple(outputs))
+    typed = Graph(tuple(ports[x] for x in graph.inputs), tuple(outputs))
     # Ethos-U55 has been seen to give zeros where equal RESCALEs were merged.
-    lowered = rewrite_graph(lowered, _CLEAN_UP, share=lambda op: not isinstance(op, tosa.Rescale))
-    return verify(_with_own_outputs(lowered), tosa.TosaOp, "lowering")
+    plain = rewrite_graph(
+        _without_scales(typed), _CLEAN_UP, share=lambda op: not isinstance(op, tosa.Rescale)
+    )
+    return verify(_with_ports_of(typed, _with_own_outputs(plain)), tosa.TosaOp, "lowering")
+
+
+def _without_scales(graph: Graph) -> Graph:
+    """TOSA knows no scales. Nodes that only read one result at different scales become one."""
+    results: dict[tuple[int, tuple[Node, ...]], Node] = {}
+
+    def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
+        plain = node.reading(inputs).typed(TensorType(node.shape, node.dtype))
+        return results.setdefault((id(node.op), inputs), plain)
+
+    return rebuild(graph, visit)
+
+
+def _with_ports_of(typed: Graph, plain: Graph) -> Graph:
+    ports = dict(zip(plain.inputs + plain.outputs, typed.inputs + typed.outputs, strict=True))
+    return rebuild(
+        plain, lambda node, inputs: node.reading(inputs).typed(ports.get(node, node).type)
+    )
 
 
 def _port_type(node: Node) -> TensorType:
@@ -69,13 +90,13 @@ def _with_own_outputs(graph: Graph) -> Graph:
 def fold_constants(m: Match[Op]) -> Node | None:
     if m.x.value is None:
         return None
-    return constant(m.op.evaluate(m.x.value), m.node.dtype).typed(m.node.type)
+    return constant(m.op.evaluate(m.x.value), m.node.dtype)
 
 
 @rewrite(tosa.Reshape)
 def merge_reshapes(m: Match[tosa.Reshape]) -> Node | None:
     if isinstance(m.x.op, tosa.Reshape):
-        return reshaped(m.x.inputs[0], m.op.shape).typed(m.node.type)
+        return reshaped(m.x.inputs[0], m.op.shape)
     return None
 
 
@@ -84,7 +105,7 @@ def merge_slices(m: Match[tosa.Slice]) -> Node | None:
     if not isinstance(inner := m.x.op, tosa.Slice):
         return None
     start = tuple(map(sum, zip(inner.start, m.op.start, strict=True)))
-    return tosa.Slice(start, m.op.size)(*m.x.inputs).typed(m.node.type)
+    return tosa.Slice(start, m.op.size)(*m.x.inputs)
 
 
 @rewrite(tosa.Cast)
@@ -105,7 +126,7 @@ def activate_at_source(m: Match[Op]) -> Node | None:
     ):
         return None
     activated = (
-        reshaped(m.op(part, *m.inputs[1:]).typed(m.node.type.shaped(part.shape)), x.shape)
+        reshaped(m.op(part, *m.inputs[1:]), x.shape)
         for part, x in zip(parts, m.x.inputs, strict=True)
     )
     return m.x.op(*activated)

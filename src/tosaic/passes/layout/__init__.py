@@ -40,7 +40,7 @@ class Arranged:
 def arrange_ports(
     graph: Graph, channels_last: bool, state_count: int, given: Mapping[int, Order] | None = None
 ) -> Arranged:
-    """Lays the graph out, and puts channels last in each port that may have them so and gains by it.
+    """Lays the graph out, with channels last in each port that may have them so and gains by it.
 
     State never leaves the device, so it always may. Some inputs' orders may be `given`.
     """

@@ -114,11 +114,12 @@ class Frame:
         """The operator's axes: those of the node in memory if it can use them, else the fewest."""
         apart = groupby(self.factors, key=lambda f: (self.kinds[f.axis], f.stored_axis))
         groups = [list(group) for _, group in apart]
-        if [math.prod(f.size for f in g) for g in groups] == [
-            n for n in self.stored_shape if n > 1
+        stored = self.stored_shape
+        if len(stored) <= _NPU_RANK and [math.prod(f.size for f in g) for g in groups] == [
+            n for n in stored if n > 1
         ]:
-            if len(self.stored_shape) <= _NPU_RANK:
-                return [groups.pop(0) if n > 1 else [] for n in self.stored_shape]
-        if len(groups) > _NPU_RANK:
+            groups = [groups.pop(0) if n > 1 else [] for n in stored]
+        elif len(groups) > _NPU_RANK:
             groups = [list(g) for _, g in groupby(self.factors, key=lambda f: self.kinds[f.axis])]
-        return groups or [[]]
+        # With one rank throughout, a tensor's readers agree on its shape, and Vela copies nothing.
+        return [*([] for _ in range(_NPU_RANK - len(groups))), *groups]
