@@ -14,6 +14,7 @@ from ethosu.vela.tflite.BuiltinOperator import BuiltinOperator
 from ethosu.vela.tflite.BuiltinOptions import BuiltinOptions
 from ethosu.vela.tflite.TensorType import TensorType
 
+from tosaic.backends.camera import WHITE
 from tosaic.backends.deployment import ALIGNMENT, Deployment
 from tosaic.backends.ports import Port, State
 
@@ -140,12 +141,14 @@ class _Subgraph:
         return self._tensor(name, [len(data)], "uint8", data=data)
 
     def port(self, port: Port | State, offset: int = _UNPLANNED, data: bytes | None = None) -> int:
-        quantization = None
-        if port.scale is not None:
+        quantization, scale, zero_point = None, port.scale, port.zero_point
+        if isinstance(port, Port) and port.camera:  # As in other files whose pixels run to 1.
+            scale, zero_point = 1 / WHITE, np.iinfo(port.dtype).min
+        if scale is not None:
             quantization = self._model.table(
                 "QuantizationParameters",
-                Scale=np.array([port.scale], np.float32),
-                ZeroPoint=np.array([port.zero_point or 0], np.int64),
+                Scale=np.array([scale], np.float32),
+                ZeroPoint=np.array([zero_point or 0], np.int64),
             )
         return self._tensor(port.name, port.device_shape, port.dtype, offset, data, quantization)
 

@@ -80,6 +80,22 @@ def _compile(parser: ArgumentParser) -> None:
         add(flag, choices=choices, default=choices[0], help=f"{meaning} (default: %(default)s)")
     add("--sram", metavar="SIZE", help="the SRAM that it must fit in, such as 512KiB")
     add("--flash", metavar="SIZE", help="the flash that it must fit in, such as 2MiB")
+
+    add = parser.add_argument_group("ports").add_argument
+    add(
+        "--camera",
+        action="append",
+        default=[],
+        metavar="[INPUT=]FORMAT",
+        help="take raw frames, such as uint8 or int8,bgr,planar; folds in --mean and --std",
+    )
+    add(
+        "--port",
+        action="append",
+        default=[],
+        metavar="NAME=TYPE[,SCALE[,ZERO]]",
+        help="store a port as int8, uint8 or int16, with this scale and zero point; repeatable",
+    )
     _images(parser)
 
 

@@ -10,10 +10,8 @@ from torch import Tensor
 from tosaic import quantize
 from tosaic.errors import InvalidInput, TosaicWarning
 from tosaic.frontend import Imported
-from tosaic.passes import optimize
 from tosaic.pipeline.options import Options
 from tosaic.pipeline.ports import Boundary
-from tosaic.pipeline.samples import samples
 from tosaic.pipeline.schedule import build
 from tosaic.pipeline.summary import measure_sqnr, summarise
 from tosaic.program import Program

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from tosaic import api
 from tosaic.cli.data import Samples, Slot
 from tosaic.cli.options import chosen_pixels, chosen_target
+from tosaic.cli.ports import cameras, fed, port_types
 from tosaic.cli.result import Result
 from tosaic.errors import TosaicWarning
 from tosaic.frontend import load_exported
@@ -18,9 +19,13 @@ from tosaic.frontend import load_exported
 def main(options: Namespace) -> Result:
     target = chosen_target(options)
     exported = load_exported(options.model)
+    slots, pixels = _slots(exported), chosen_pixels(options)
+    stated = cameras(options.camera, slots, pixels)
     calibration = None
     if options.calibration:
-        calibration = Samples(options.calibration, _slots(exported), chosen_pixels(options))
+        calibration = Samples(
+            options.calibration, [fed(x, stated.get(x.name)) for x in slots], pixels
+        )
     program = api.compile(
         exported,
         target=target,
@@ -28,6 +33,7 @@ def main(options: Namespace) -> Result:
         precision=options.precision,
         overrides=dict(options.override),
         layout=options.layout,
+        ports={**stated, **port_types(options.port)},
         effort=options.effort,
         optimize=options.optimize,
         sram=options.sram,

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from tosaic.cli.data import Samples, Slot
 from tosaic.cli.data.slot import Array
 from tosaic.cli.options import chosen_pixels
+from tosaic.cli.ports import fed
 from tosaic.cli.result import Result
 from tosaic.errors import InvalidInput
 from tosaic.program import Port, load
@@ -25,7 +26,7 @@ VALUES_SHOWN = 12
 def main(options: Namespace) -> Result:
     program = load(options.program)
     slots = [
-        Slot(port.name, tuple(port.shape), getattr(torch, port.torch_dtype))
+        fed(Slot(port.name, tuple(port.shape), getattr(torch, port.torch_dtype)), port.camera)
         for port in _in_model_order(program.inputs)
     ]
     names = [port.name for port in _in_model_order(program.outputs)]

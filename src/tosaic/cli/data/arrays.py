@@ -11,6 +11,7 @@ from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
+import torch
 from numpy.lib import format as npy
 
 from tosaic.cli.data.images import Pixels
@@ -113,7 +114,7 @@ def _source(array: Stored, slot: Slot, pixels: Pixels) -> Source:
         )
     is_pixels = dtype.kind == "u" and dtype.itemsize <= 2 and slot.channel_axis is not None
     white = np.iinfo(dtype).max if is_pixels and slot.dtype.is_floating_point else None
-    if white and not pixels.scale_is_stated:
+    if white and not (pixels.scale_is_stated or slot.feed):
         raise InvalidInput(
             f"{array} holds {dtype.name}, and it is not clear whether input {slot.name!r} "
             f"takes 0 to {white} or 0 to 1",
@@ -123,7 +124,10 @@ def _source(array: Stored, slot: Slot, pixels: Pixels) -> Source:
     def read() -> Iterator[Array]:
         for stored in array.items(tuple(slot.item_shape[axis] for axis in order)):
             item = stored.transpose(np.argsort(order))
-            yield pixels.scaled(item, white, slot) if white else item
+            if slot.feed and dtype.name in ("uint8", "int8"):  # Frames, in the sensor's order.
+                yield slot.feed.normalized(torch.tensor(item).int() - np.iinfo(dtype).min).numpy()
+            else:
+                yield pixels.scaled(item, white, slot) if white else item
 
     return Source(str(array), math.prod(shape) // math.prod(slot.item_shape), read)
 

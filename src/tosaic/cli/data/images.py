@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 
+from tosaic.backends.camera import WHITE
 from tosaic.cli.data.slot import Array, Slot, Source
 from tosaic.errors import InvalidInput, TosaicWarning
 
@@ -33,6 +35,9 @@ class Pixels:
 
     def scaled(self, values: Array, white: int, slot: Slot) -> Array:
         """Stored pixels, on the scale that the mean and the deviation are given in."""
+        if feed := slot.feed:
+            levels = torch.tensor(values * (WHITE / white)).round().movedim(feed.axis, -1)
+            return feed.normalized(feed.swapped(levels).movedim(-1, feed.axis)).numpy()
         if not slot.dtype.is_floating_point:
             return np.round(values * ((self.pixel_max or 255) / white))
         if self.pixel_max is None and max((*(self.mean or ()), 0)) > 1:
@@ -43,7 +48,7 @@ class Pixels:
         return np.asarray(values, np.float64) * (self.pixel_max or 1) / white
 
     def normalized(self, values: Array, slot: Slot) -> Array:
-        if slot.channel_axis is None or not (self.mean or self.std):
+        if slot.channel_axis is None or slot.feed or not (self.mean or self.std):
             return values
         channels = slot.shape[slot.channel_axis]
         mean, std = self.mean or (0.0,), self.std or (1.0,)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tosaic.backends.camera import Feed
 from tosaic.errors import InvalidInput
 
 Array = NDArray[Any]
@@ -18,6 +19,8 @@ class Slot:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+    feed: Feed | None = None
+    """Set if a camera feeds it. That then says how pixels become its values."""
 
     @property
     def channel_axis(self) -> int | None:

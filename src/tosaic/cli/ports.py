@@ -1,0 +1,56 @@
+"""`--camera` and `--port`, as the `ports` that the library takes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tosaic.backends.camera import Camera, Feed
+from tosaic.cli.data import Pixels, Slot
+from tosaic.errors import InvalidInput
+from tosaic.pipeline.stated import PortType
+from tosaic.targets.target import choose
+
+_CAMERA_WORDS = ("uint8", "int8", "RGB", "BGR", "interleaved", "planar")
+
+
+def cameras(flags: Sequence[str], slots: Sequence[Slot], pixels: Pixels) -> dict[str, Camera]:
+    images = [slot.name for slot in slots if slot.channel_axis is not None]
+    white = pixels.pixel_max or 1
+    found = {}
+    for flag in flags:
+        name, _, format = flag.rpartition("=")
+        if not name and len(images) != 1:
+            cause = f"--camera {flag} does not say which input, and {len(images)} can hold an image"
+            raise InvalidInput(cause, f"write --camera INPUT={format}")
+        words = [choose("camera format", word, _CAMERA_WORDS) for word in format.split(",")]
+        if len({_CAMERA_WORDS.index(word) // 2 for word in words}) < len(set(words)):
+            raise InvalidInput(f"--camera {flag} contradicts itself", "give one word of each pair")
+        if pixels.pixel_max is None and max(pixels.mean or [0]) > 1:
+            raise InvalidInput("--mean is over 1, but white is 1", "add --pixel-max 255")
+        found[choose("input", name, [slot.name for slot in slots]) if name else images[0]] = Camera(
+            "int8" if "int8" in words else "uint8",
+            "BGR" if "BGR" in words else "RGB",
+            [mean / white for mean in pixels.mean or [0]],
+            [std / white for std in pixels.std or [1]],
+            "planar" not in words,
+        )
+    return found
+
+
+def port_types(flags: Sequence[str]) -> dict[str, PortType]:
+    found = {}
+    for flag in flags:
+        name, _, stated = flag.rpartition("=")
+        dtype, *numbers = stated.split(",")
+        try:
+            values = [kind(x) for kind, x in zip((float, int), numbers, strict=len(numbers) > 2)]
+        except ValueError:
+            name = ""
+        if not name:
+            cause = f"--port {flag} is not NAME=TYPE[,SCALE[,ZERO]]"
+            raise InvalidInput(cause, "write it as in --port output=uint8,0.004,0")
+        found[name] = PortType(dtype, *values)  # type: ignore[arg-type]
+    return found
+
+
+def fed(slot: Slot, camera: Camera | None) -> Slot:
+    return replace(slot, feed=camera and Feed(camera, slot.name, slot.shape, slot.dtype))
