@@ -18,8 +18,8 @@ _JOINS = _names("cat concat concatenate stack")
 _MOVES = _names(
     """
     adaptive_max_pool2d alias amax amin channel_shuffle chunk clone contiguous detach dropout expand
-    expand_as feature_dropout flatten flip index index_select max_pool1d max_pool2d max_pool3d movedim
-    narrow permute pixel_shuffle pixel_unshuffle repeat reshape roll select slice split
+    expand_as feature_dropout flatten flip index index_select max_pool1d max_pool2d max_pool3d
+    movedim narrow permute pixel_shuffle pixel_unshuffle repeat reshape roll select slice split
     split_with_sizes squeeze t to transpose unbind unflatten unfold unsqueeze upsample_nearest1d
     upsample_nearest2d view view_as
     """

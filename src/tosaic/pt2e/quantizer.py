@@ -80,9 +80,9 @@ class Quantizer(torchao.Quantizer):  # type: ignore[misc]
         specs[weight] = scheme.weight(axis)
         # At 16 bits the accumulator has 48, which torchao lacks.
         narrow = (rounded or scheme).precision != "int16"
-        if bias and narrow and bias not in placement.varying:
-            if bias.meta["val"].shape == (weight.meta["val"].shape[axis],):
-                specs[bias] = scheme.bias(node, x, weight)
+        stored = bias and bias not in placement.varying
+        if narrow and stored and bias.meta["val"].shape == (weight.meta["val"].shape[axis],):
+            specs[bias] = scheme.bias(node, x, weight)
 
     def _scheme(self, node: fx.Node) -> Scheme | None:
         """That of the innermost module which has an override."""

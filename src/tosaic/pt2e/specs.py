@@ -35,7 +35,8 @@ class Scheme:
         if not self.per_channel:
             maker = self._maker(pt2e.MovingAverageMinMaxObserver, averaging_constant=1)
             return QuantizationSpec(torch.int8, maker, -top, top, torch.per_tensor_symmetric)
-        maker = self._maker(pt2e.MovingAveragePerChannelMinMaxObserver, averaging_constant=1)
+        observer = pt2e.MovingAveragePerChannelMinMaxObserver
+        maker = self._maker(observer, averaging_constant=1, ch_axis=axis)
         return QuantizationSpec(torch.int8, maker, -top, top, torch.per_channel_symmetric, axis)
 
     def bias(self, layer: fx.Node, x: fx.Node, weight: fx.Node) -> DerivedQuantizationSpec:

@@ -12,6 +12,7 @@ from tosaic.ops import (
     AlongAxis,
     Conv,
     Permute,
+    Pin,
     Pointwise,
     Reduce,
     Reshape,
@@ -119,7 +120,8 @@ def _place(node: Node, views: list[View]) -> View:
 def _place_anywhere(op: Pointwise | AlongAxis | Reduce, node: Node, views: list[View]) -> View:
     def claim(i: int) -> tuple[bool, int, bool, int]:
         source = views[i].node
-        return source.value is None, source.size, bool(source.inputs), -len(views[i].runs)
+        computed = bool((source.inputs[0] if isinstance(source.op, Pin) else source).inputs)
+        return source.value is None, source.size, computed, -len(views[i].runs)
 
     lead = max(range(len(views)), key=claim)
     shapes = [x.shape for x in node.inputs]
