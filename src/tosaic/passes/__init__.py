@@ -6,10 +6,12 @@ from dataclasses import replace
 from tosaic.ir import Graph, rewrite_graph, verify
 from tosaic.ops import SemanticOp, Where
 from tosaic.passes import algebra, attention, legalize, linear
+from tosaic.passes.accumulators import widen_accumulators
 from tosaic.passes.layout import Arranged, arrange, arrange_ports
 from tosaic.passes.lower import lower
 from tosaic.passes.prune import prune
 from tosaic.passes.tables import fuse_tables
+from tosaic.passes.transposes import permute_by_swaps
 from tosaic.targets import Target
 
 __all__ = ["Arranged", "lower", "optimize"]
@@ -25,15 +27,17 @@ def optimize(
     input_orders: Mapping[int, tuple[int, ...]] | None = None,
 ) -> Arranged:
     """The float graph that is calibrated and lowered: every node in it lowers for the target."""
-    graph = rewrite_graph(graph, algebra.RULES)
+    graph = rewrite_graph(widen_accumulators(graph, state_count), algebra.RULES)
     if not target.floating:
         graph = rewrite_graph(graph, [attention.recognise_mask, attention.normalise_after_product])
     graph = rewrite_graph(graph, [attention.expand_softmax.given(target.floating), *algebra.RULES])
     arranged = arrange_ports(prune(graph), channels_last, state_count, input_orders)
     graph = rewrite_graph(arranged.graph, _FUSION)
-    graph = rewrite_graph(arrange(rewrite_graph(graph, legalize.rules(target))), _FUSION)
+    graph = arrange(rewrite_graph(graph, legalize.rules(target)))
+    graph = rewrite_graph(graph, [*_FUSION, *[permute_by_swaps] * bool(target.family)])
     if not target.floating:
         graph = fuse_tables(graph)
         if any(isinstance(node.op, Where) for node in graph.nodes):
             graph = fuse_tables(rewrite_graph(graph, [legalize.select_by_arithmetic, *_FUSION]))
+        graph = rewrite_graph(graph, linear.SPLITS)
     return replace(arranged, graph=verify(graph, SemanticOp, "optimisation"))

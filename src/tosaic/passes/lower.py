@@ -18,6 +18,8 @@ from tosaic.ir import (
 )
 from tosaic.ops import Lowering, SemanticOp
 from tosaic.ops.lowering import reshaped
+from tosaic.passes import copies
+from tosaic.targets import EthosU
 
 
 def lower(graph: Graph, b: Lowering) -> Graph:
@@ -47,6 +49,9 @@ def lower(graph: Graph, b: Lowering) -> Graph:
     plain = rewrite_graph(
         _without_scales(typed), _CLEAN_UP, share=lambda op: not isinstance(op, tosa.Rescale)
     )
+    if isinstance(b.target, EthosU):
+        rules = [rule.given(b.target) for rule in copies.RULES]
+        plain = rewrite_graph(plain, rules, share=lambda op: False)
     return verify(_with_ports_of(typed, _with_own_outputs(plain)), tosa.TosaOp, "lowering")
 
 
@@ -82,8 +87,28 @@ def _with_own_outputs(graph: Graph) -> Graph:
     outputs: list[Node] = []
     for y in graph.outputs:
         with located(y.origin):
+            if _vela_would_lose(graph, y):
+                y = tosa.Slice((0,) * y.rank, y.shape)(y)
             outputs.append(tosa.Identity()(y) if not y.inputs or y in outputs else y)
     return Graph(graph.inputs, tuple(outputs))
+
+
+def _vela_would_lose(graph: Graph, y: Node) -> bool:
+    """Vela merges transposes, and the one inside a MATMUL, without regard to outputs on the way.
+
+    A key cache meets this. A whole slice is a copy that Vela keeps.
+    """
+    while isinstance(y.op, tosa.Reshape):
+        y = y.inputs[0]
+    readers = [r for x in graph.readers[y] for r in _through_reshape(graph, x)]
+    merging = tosa.Transpose | tosa.MatMul if isinstance(y.op, tosa.Transpose) else tosa.Transpose
+    return not isinstance(y.op, Input | tosa.Concat) and any(
+        isinstance(reader.op, merging) for reader in readers
+    )
+
+
+def _through_reshape(graph: Graph, reader: Node) -> list[Node]:
+    return graph.readers[reader] if isinstance(reader.op, tosa.Reshape) else [reader]
 
 
 @rewrite(tosa.Reshape, tosa.Transpose, tosa.Slice, tosa.Tile, tosa.Cast)
