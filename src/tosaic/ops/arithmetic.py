@@ -8,12 +8,18 @@ from torch import Tensor
 
 from tosaic import tosa
 from tosaic.ir import DType, Node, Quant, TensorType, constant
-from tosaic.ops.lowering import Lowering, convert, filled, scaled
+from tosaic.ops.lowering import Lowering, at_16_bits, convert, filled, scaled
 from tosaic.ops.movement import with_rank
 from tosaic.ops.op import Pointwise
 
 Operand = Node | float
 """A number stands for a constant of the other operand's element type."""
+
+
+def _equally_wide(b: Lowering, x: Node, y: Node) -> tuple[Node, Node]:
+    """The NPU reads both operands at one width, and Vela's own way there takes several passes."""
+    mixed = b.target.family and {x.dtype, y.dtype} == {DType.INT8, DType.INT16}
+    return (at_16_bits(x), at_16_bits(y)) if mixed else (x, y)
 
 
 def aligned(b: Lowering, x: Node, y: Node, opcode: str, spare_bits: int = 0) -> Node:
@@ -22,8 +28,10 @@ def aligned(b: Lowering, x: Node, y: Node, opcode: str, spare_bits: int = 0) -> 
     The coarser operand moves up by exactly the shift that Ethos-U's adder applies, so that Vela
     fuses both RESCALEs into the operation.
     """
+    x, y = _equally_wide(b, x, y)
     widest = max(x.dtype.bits, y.dtype.bits)
     shift = {8: 19, 16: 14, 32: spare_bits}[widest] - spare_bits
+    shift *= x.type.scale != y.type.scale
     unit = max(x.type.scale, y.type.scale) / 2**shift
     result = tosa.Elementwise(opcode)(b.widen(x, unit), b.widen(y, unit))
     return result if b.floating else scaled(result, unit)
@@ -53,7 +61,7 @@ class Mul(Pointwise):
         return x * y if self.gain == 1 else x * y * self.gain
 
     def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
-        x, y = (b.widen(x, x.type.scale) for x in b.operands(*inputs))
+        x, y = (b.widen(x, x.type.scale) for x in _equally_wide(b, *b.operands(*inputs)))
         return convert(scaled(tosa.Mul()(x, y), x.type.scale * y.type.scale * self.gain), out)
 
 

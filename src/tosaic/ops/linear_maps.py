@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tosaic.ir import DType, Node, TensorType
-from tosaic.ops.kernel import Window, convolve, correlate
+from tosaic.ops.convolving import Kernel
+from tosaic.ops.kernel import Window, correlate
 from tosaic.ops.lowering import Lowering
 from tosaic.ops.movement import concat, move_axis, narrow, pad, permute, reshape, take
 from tosaic.ops.op import SemanticOp
@@ -52,13 +53,12 @@ class Conv(SemanticOp):
         return F.linear(x, self.weight.flatten(1), self.bias)
 
     def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
-        weight, scales = self.weight, torch.ones(1)
+        weight, scales = self.weight, torch.ones(len(self.weight))
         if not b.floating:
             key = (self, x.dtype, x.type.scale, out.scale)
             weight, scales = b.once(key, lambda: self.stored_weights(x.type, out))
-        return convolve(
-            b, out, x, weight, scales, self.bias, self.window, self.depthwise, self.weight_dtype
-        )
+        kernel = Kernel(weight, scales, self.bias, self.window, self.depthwise, self.weight_dtype)
+        return kernel.convolve(b, out, x)
 
     def stored_weights(self, x: TensorType, out: TensorType) -> tuple[Tensor, Tensor]:
         """The integer weights and each output's step, widened until the bias fits beside them."""

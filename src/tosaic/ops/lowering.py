@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from tosaic import tosa
-from tosaic.ir import DType, Node, Quant, Shape, TensorType, constant
+from tosaic.ir import DType, Input, Node, Quant, Shape, TensorType, constant
 from tosaic.targets import Target
 from tosaic.tosa.fixed_point import split_scale
 
@@ -31,7 +31,7 @@ class Lowering:
         return self.target.floating
 
     def choose(self, key: Hashable, costs: Mapping[T, float]) -> T:
-        """One of several lowerings that give the same bits."""
+        """One of several lowerings that are equally accurate. Equal keys get equal answers."""
         ranked = sorted(costs, key=costs.__getitem__)
         if len(ranked) > 1:
             self.offered[key] = [costs[option] for option in ranked]
@@ -103,6 +103,27 @@ def rescale(x: Node, factors: list[float], like: TensorType) -> Node:
     multipliers, shifts = split_scale(factors, 16 if x.dtype is DType.INT48 else 32)
     op = tosa.Rescale(like.dtype, multipliers, shifts, x.type.zero_point, like.zero_point)
     return op(x).typed(like.shaped(x.shape))
+
+
+def at_16_bits(x: Node) -> Node:
+    if x.dtype is not DType.INT8:
+        return x
+    return convert(x, TensorType((), DType.INT16, Quant(x.type.scale / 128)))
+
+
+def copied(x: Node) -> Node:
+    """The larger of `x` and the lowest value: the NPU copies twice as fast so as any other way."""
+    lowest = constant(torch.full((1,) * x.rank, x.dtype.min), x.dtype)
+    same = split_scale([1.0], 32)
+    operands = (tosa.Rescale(DType.INT32, *same, 0, 0)(operand) for operand in (x, lowest))
+    larger = tosa.Elementwise("MAXIMUM")(*operands)
+    return tosa.Rescale(x.dtype, *same, 0, 0)(larger).typed(x.type)
+
+
+def is_port(x: Node) -> bool:
+    while isinstance(x.op, tosa.Reshape | tosa.Slice):
+        x = x.inputs[0]
+    return isinstance(x.op, Input)
 
 
 def reshaped(x: Node, shape: Shape) -> Node:

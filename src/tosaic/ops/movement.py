@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tosaic import tosa
 from tosaic.ir import DType, Node, Quant, Shape, TensorType, constant, with_axis
-from tosaic.ops.kernel import Window, convolve
+from tosaic.ops.convolving import Kernel
 from tosaic.ops.lowering import Lowering, convert, joined, reshaped, sliced
 from tosaic.ops.op import AlongAxis, Pointwise, SemanticOp
 from tosaic.targets import limits
@@ -98,7 +98,7 @@ class Take(AlongAxis):
     def _by_product(self, b: Lowering, out: TensorType, x: Node) -> Node:
         """An NPU shuffles channels far faster with its multipliers than by copying bytes."""
         one_hot = torch.eye(x.shape[-1], dtype=torch.int8)[list(self.indices), None, None, :]
-        return convolve(b, out, x, one_hot, torch.ones(len(self.indices)), None, Window())
+        return Kernel.of_integers(one_hot).convolve(b, out, x)
 
 
 def _evenly_spaced(x: Node, indices: range) -> Node:

@@ -53,7 +53,8 @@ def variance(x: Node, axes: Sequence[int]) -> Node:
 
 def normalize(x: Node, axes: Sequence[int], epsilon: float, centred: bool = True) -> Node:
     """What layer, group, instance and (if not centred) RMS norm do before their gain and offset."""
+    centre = mean(x, axes)  # On a scale of its own, it is finer than x even at the same width.
     with wide():
-        x = sub(x, mean(x, axes)) if centred else x
+        x = sub(x, centre) if centred else x
         factor = Function("RSQRT")(add(mean(mul(x, x), axes), epsilon))
     return mul(x, factor)

@@ -18,7 +18,7 @@ from tosaic.ops.lowering import Lowering, convert
 from tosaic.ops.movement import move_axis, narrow, reshape, take
 from tosaic.ops.op import SemanticOp
 from tosaic.ops.reduction import largest, mean
-from tosaic.targets import limits
+from tosaic.targets import EthosU, costs, limits
 from tosaic.tosa import Pair
 
 
@@ -40,6 +40,18 @@ class MaxPool(SemanticOp):
 
     def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
         x, window = self.window.fitted(x, self.kernel)
+        (rows, taps), (down, across) = self.kernel, window.stride
+        if isinstance(npu := b.target, EthosU) and min(self.kernel) > 1:
+            columns = costs.pooling(npu, out.size * across, rows)
+            options = {
+                False: costs.pooling(npu, out.size, rows * taps),
+                True: 1.2 * (columns + costs.pooling(npu, out.size, taps)),
+            }
+            if b.choose(("pool by axes", x.shape, self), options):
+                x = tosa.MaxPool2d((rows, 1), (down, 1), (*window.pad[:2], 0, 0))(x)
+                return convert(
+                    tosa.MaxPool2d((1, taps), (1, across), (0, 0, *window.pad[2:]))(x), out
+                )
         return convert(tosa.MaxPool2d(self.kernel, window.stride, window.pad)(x), out)
 
 

@@ -9,7 +9,7 @@ from tosaic import tosa
 from tosaic.ir import DType, Node, Quant, TensorType, broadcast
 from tosaic.ops.arithmetic import Mul, matched
 from tosaic.ops.linear_maps import linear
-from tosaic.ops.lowering import Lowering, convert, joined, reshaped, scaled, sliced
+from tosaic.ops.lowering import Lowering, at_16_bits, convert, joined, reshaped, scaled, sliced
 from tosaic.ops.movement import expand, move_axis, reshape
 from tosaic.ops.op import SemanticOp
 from tosaic.ops.reduction import Sum
@@ -24,47 +24,44 @@ class MatMul(SemanticOp):
     """x[B, M, K] times y[B, K, N], times a positive gain."""
 
     gain: float = 1
+    transposed: bool = False
+    """Whether y is given as [B, N, K], which is how an NPU reads it."""
 
     def infer(self, x: TensorType, y: TensorType) -> TensorType:
-        return x.shaped((*x.shape[:2], y.shape[2]))
+        return x.shaped((*x.shape[:2], y.shape[1 if self.transposed else 2]))
 
     def evaluate(self, x: Tensor, y: Tensor) -> Tensor:
-        return x @ y if self.gain == 1 else x @ y * self.gain
+        product = x @ (y.mT if self.transposed else y)
+        return product if self.gain == 1 else product * self.gain
 
     def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
         x, y = b.operands(*inputs)
         if x.dtype is not y.dtype:
-            x, y = (_at_16_bits(operand) for operand in (x, y))
-        if not limits.multiplies_matrices(b.target, x.dtype.bits):
-            return self._by_elements(b, out, x, y)
+            x, y = at_16_bits(x), at_16_bits(y)
+        if self.transposed:
+            if not limits.multiplies_matrices(b.target, x.dtype.bits):
+                return self._by_elements(b, out, x, y)
+            # At rank 4, Vela cancels this against the transpose that it puts in itself.
+            y = tosa.Transpose((0, 1, 3, 2))(reshaped(y, (1, *y.shape)))
+            y = reshaped(y, y.shape[1:])
         product = tosa.MatMul(x.type.zero_point, y.type.zero_point)(x, y)
         return convert(scaled(product, x.type.scale * y.type.scale * self.gain), out)
 
     def _by_elements(self, b: Lowering, out: TensorType, x: Node, y: Node) -> Node:
         """Rounds each product to 16 bits of the largest possible one, and sums by convolution."""
-        batch, rows, depth = x.shape
-        columns = y.shape[2]
-        largest = math.prod(
-            (t.dtype.max + abs(t.zero_point) + 1) * t.scale for t in (x.type, y.type)
-        )
-        x = reshaped(x, (batch, rows, 1, depth))
-        y = reshaped(tosa.Transpose((0, 2, 1))(y), (batch, 1, columns, depth))
-        step = max(_PRODUCTS_AT_ONCE // (columns * depth), 1)
-        blocks = []
+        (batch, rows, depth), columns = x.shape, y.shape[1]
+        largest = math.prod((t.dtype.max + 1) * t.scale for t in (x.type, y.type))
+        products = TensorType((1, 1, columns, depth), DType.INT16, Quant(largest / 32767))
+        x, y = (reshaped(operand, (1, *operand.shape)) for operand in (x, y))
+        results = []
         for n in range(batch):
-            for top in range(0, rows, step):
-                band = sliced(sliced(x, 0, n, n + 1), 1, top, min(top + step, rows))
-                shape = (1, band.shape[1], columns, depth)
-                products = TensorType(shape, DType.INT16, Quant(largest / 32767))
-                terms = Mul().lower(b, products, band, sliced(y, 0, n, n + 1))
-                blocks.append(Sum((3,), self.gain).lower(b, out, terms))
-        return reshaped(joined(blocks, 1), out.shape)
-
-
-def _at_16_bits(x: Node) -> Node:
-    if x.dtype is DType.INT16:
-        return x
-    return convert(x, TensorType((), DType.INT16, Quant(x.type.scale / 128)))
+            matrix, others = sliced(x, 1, n, n + 1), sliced(y, 1, n, n + 1)
+            for top in range(0, rows, step := max(_PRODUCTS_AT_ONCE // products.size, 1)):
+                # The NPU broadcasts only one operand, so each row is an operation of its own.
+                band = (sliced(matrix, 2, i, i + 1) for i in range(top, min(top + step, rows)))
+                terms = joined([Mul().lower(b, products, others, row) for row in band], 1)
+                results.append(Sum((3,), self.gain).lower(b, out, terms))
+        return reshaped(joined(results, 1), out.shape)
 
 
 def matmul(x: Node, y: Node) -> Node:

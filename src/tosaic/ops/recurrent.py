@@ -11,8 +11,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tosaic.ir import Node, wide
-from tosaic.ops.arithmetic import Mul, add, sub
+from tosaic.ir import DType, Node, wide
+from tosaic.ops.arithmetic import Cast, Mul, add, sub
 from tosaic.ops.functions import Clamp, Function
 from tosaic.ops.linear_maps import Conv, linear
 from tosaic.ops.movement import Pin, chunks, concat, narrow, reshape
@@ -60,7 +60,9 @@ class _Layer:
         return self.same("squashed", _tanh(self.same("to squash", x)))
 
     def _recurred(self, hidden: Node) -> Node:
-        return self.same("recurred", self._recur(hidden))
+        with wide(False):  # Like any layer's input. The state itself keeps its 16 bits.
+            narrowed = self.same("recalled", Cast(DType.FLOAT32)(hidden))
+        return self.same("recurred", self._recur(narrowed))
 
     def _plain(self, entered: Node, state: Sequence[Node]) -> Sequence[Node]:
         total = add(entered, self._recurred(state[0]))

@@ -11,10 +11,14 @@ from torch import Tensor
 
 from tosaic import tosa
 from tosaic.ir import DType, Node, Quant, Shape, TensorType, with_axis
-from tosaic.ops.kernel import Window, convolve
+from tosaic.ops.convolving import Kernel
 from tosaic.ops.lowering import Lowering, convert, filled, joined, reshaped, scaled
 from tosaic.ops.op import AlongAxis, SemanticOp
-from tosaic.targets import limits
+from tosaic.targets import EthosU, costs, limits
+from tosaic.tosa import Pair
+
+_Steps = tuple[tuple[Shape, Pair], ...]
+"""For each convolution of a sum: the image that it sees, and its kernel."""
 
 
 @dataclass(frozen=True)
@@ -60,9 +64,9 @@ class Sum(Reduce):
 
 
 def _partial(x: Node, count: int) -> TensorType:
-    """A 16-bit type that holds any sum of `count` elements."""
-    scale = x.type.scale * count / (128 if x.dtype is DType.INT8 else 1)
-    return TensorType((), DType.INT16, Quant(scale))
+    """A 16-bit type that holds any sum of `count` elements: exactly, for up to 128 of 8 bits."""
+    room = 128 if x.dtype is DType.INT8 else 1
+    return TensorType((), DType.INT16, Quant(x.type.scale * max(count / room, 1)))
 
 
 def _sum_run(b: Lowering, x: Node, run: list[int], out: TensorType) -> Node:
@@ -78,17 +82,50 @@ def _sum_run(b: Lowering, x: Node, run: list[int], out: TensorType) -> Node:
         x = _sum_run(b, reshaped(x, (outer, parts, length, inner)), [2], _partial(x, length))
         return reshaped(_sum_run(b, x, [1], out), shape)
     if inner == 1:
-        ones = torch.ones(1, 1, 1, count, dtype=torch.int8)
         x = x if len(run) == 1 and run[0] == x.rank - 1 else reshaped(x, (outer, count))
-        return convolve(b, out, x, ones, torch.ones(1), None, Window())
-    rows = 1
+        return Kernel.of_integers(torch.ones(1, 1, 1, count)).convolve(b, out, x)
+    steps: _Steps = (((1, outer, count, inner), (1, count)),)
     if outer == 1:
-        natural = x.shape[1] if x.rank == 4 and run[-1] == 2 else 1
-        tallest = max(n for n in range(1, math.isqrt(count) + 1) if count % n == 0)
-        rows = natural if 1 < natural <= limits.MAX_KERNEL_HEIGHT else tallest
-    x = reshaped(x, (1, outer * rows, count // rows, inner))
-    ones = torch.ones(inner, rows, count // rows, 1, dtype=torch.int8)
-    return convolve(b, out, x, ones, torch.ones(inner), None, Window(), depthwise=True)
+        steps = _choose_steps(b, x, count, inner)
+    for image, kernel in steps:
+        last = image[1] * image[2] * image[3] == out.size * math.prod(kernel)
+        result = out if last else _partial(x, math.prod(kernel))
+        ones = Kernel.of_integers(torch.ones(image[3], *kernel, 1), depthwise=True)
+        shape = (x.size // math.prod(kernel),)
+        x = ones.convolve(b, result.shaped(shape), reshaped(x, image))
+    return reshaped(x, out.shape)
+
+
+def _choose_steps(b: Lowering, x: Node, count: int, inner: int) -> _Steps:
+    """One window over all of x[count, inner] leaves the multipliers a single pixel to work on.
+
+    Adding whole rows, seen as many shallow pixels, keeps them busy, and reads few scales.
+    """
+    heights = [n for n in range(1, limits.MAX_KERNEL_HEIGHT + 1) if count % n == 0]
+    own = x.shape[1] if x.rank == 4 and x.shape[1] in heights else 1
+    options: list[_Steps] = [(((1, own, count // own, inner), (own, count // own)),)]
+    if not isinstance(npu := b.target, EthosU):
+        return options[0]
+    shallow = math.gcd(inner, costs.FULL_DEPTH)
+    for rows in {own, heights[-1]} - {1}:
+        columns = count // rows
+        for depth in {inner, shallow}:
+            first = ((1, rows, columns * inner // depth, depth), (rows, 1))
+            second = ((1, columns, inner // shallow, shallow), (columns, 1))
+            most = limits.MAX_KERNEL_HEIGHT if x.dtype is DType.INT8 else 1  # Or it rounds twice.
+            if first[0][2] <= limits.MAX_SIDE and columns <= most:
+                options.append((first, second) if columns > 1 else (first,))
+
+    def cycles(steps: _Steps) -> float:
+        total = costs.element_wise(npu, x.size) * (b.shares_input and steps[0][0] != x.shape)
+        for i, ((_, height, width, depth), (rows, taps)) in enumerate(steps):
+            each = 2 if i else x.dtype.bits // 8
+            work = (height // rows, width // taps, depth, rows * taps, 0, each)
+            total += costs.Convolution(*work, height * width * depth * each).cycles(npu)
+        return total
+
+    key = ("sum", x.shape, x.dtype, count, b.shares_input)
+    return b.choose(key, {steps: cycles(steps) for steps in sorted(options)})
 
 
 @dataclass(frozen=True)
@@ -103,7 +140,12 @@ class Peak(Reduce):
 
     def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
         for axis in self.axes:
-            x = tosa.Reduce(self.opcode, axis)(x)
+            if b.target.family and axis == x.rank - 1 > 0 and x.shape[-2] > 2:
+                # A pool's lanes run along the last axis, so reducing that one would use just one.
+                across = tosa.Transpose((*range(axis - 1), axis, axis - 1))(x)
+                x = reshaped(tosa.Reduce(self.opcode, axis - 1)(across), (*x.shape[:-1], 1))
+            else:
+                x = tosa.Reduce(self.opcode, axis)(x)
         return convert(x, out)
 
 

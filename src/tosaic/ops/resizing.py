@@ -7,14 +7,17 @@ from itertools import product
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tosaic import tosa
-from tosaic.ir import Node, TensorType
-from tosaic.ops.linear_maps import map_axis
+from tosaic.ir import Node, TensorType, with_axis
+from tosaic.ops.linear_maps import Conv, map_axis
 from tosaic.ops.lowering import Lowering, convert, rescale
-from tosaic.ops.movement import move_axis
+from tosaic.ops.movement import concat, move_axis, reshape, take
 from tosaic.ops.op import SemanticOp
 from tosaic.targets import Target, limits
+
+_MOST_PHASES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,10 +59,30 @@ class Resize(SemanticOp):
 
     def by_axes(self, x: Node) -> Node:
         """Exact where the weights are multiples of 1/127 of a row's largest; else within that."""
-        steps = [(1, self.rows), (2, self.columns)]
+        steps = [(2, self.columns), (1, self.rows)]
         for axis, matrix in sorted(steps, key=lambda step: step[1].shape[0] / step[1].shape[1]):
-            x = map_axis(x, axis, matrix)
+            x = _by_phases(x, axis, matrix) or map_axis(x, axis, matrix)
         return x
+
+
+def _by_phases(x: Node, axis: int, matrix: Tensor) -> Node | None:
+    """Enlarging by a whole factor repeats that many short filters: a depthwise convolution each."""
+    new, old = matrix.shape
+    factor, middle, reach = new // old, old // 2, min(2, (old - 1) // 2)
+    if new % old or not 1 < factor <= _MOST_PHASES or bool((matrix.amax(1) == 1).all()):
+        return None
+    taps = matrix[factor * middle : factor * (middle + 1), middle - reach : middle + reach + 1]
+    under = (torch.arange(old)[:, None] + torch.arange(-reach, reach + 1)).clamp(0, old - 1)
+    if not torch.allclose((taps @ F.one_hot(under, old).float()).flatten(0, 1), matrix, atol=1e-5):
+        return None
+    used = [row.nonzero().flatten().tolist() for row in taps]
+    first, last = min(map(min, used)), max(map(max, used))
+    edged = take(x, axis, [min(max(i - reach, 0), old - 1) for i in range(first, old + last)])
+    phases = []
+    for row in taps[:, first : last + 1]:
+        weight = row.reshape(with_axis((1, 1, 1, 1), axis, -1)).repeat(x.shape[3], 1, 1, 1)
+        phases.append(Conv(weight, torch.zeros(x.shape[3]), depthwise=True)(edged))
+    return reshape(concat(phases, axis + 1), with_axis(x.shape, axis, new))
 
 
 def _samplings(mode: str, matrix: Tensor) -> Iterator[tuple[int, int, int, int]]:

@@ -11,6 +11,7 @@ from tosaic.ops import (
     Conv,
     Function,
     Gather,
+    MatMul,
     MaxPool,
     Peak,
     Pow,
@@ -189,12 +190,20 @@ def position_by_comparing(m: Match[ArgMax], always: bool) -> Node | None:
     return sub(size, largest(mul(hits, constant(remaining, DType.INT32)), [axis]))
 
 
+@rewrite(MatMul)
+def read_rows_of_both(m: Match[MatMul]) -> Node | None:
+    """Shows layout the transpose that an NPU needs, which often undoes one of the model's."""
+    if m.op.transposed:
+        return None
+    return replace(m.op, transposed=True)(m.x, permute(m.inputs[1], (0, 2, 1)))
+
+
 def rules(target: Target) -> list[Rule]:
     chosen = [choose_resize.given(target)]
     if target.family:
         strides = (stride_by_packing, stride_by_skipping)
         chosen += [*(rule.given(limits.MAX_STRIDE) for rule in strides), dilate_by_reshaping]
-        chosen += [split_deep_input]
+        chosen += [split_deep_input, read_rows_of_both]
     if not target.floating:
         chosen += [power_by_logarithm, position_by_comparing.given(limits.is_small_npu(target))]
     if limits.is_small_npu(target):

@@ -1,12 +1,13 @@
 """Linear work merges into convolutions' weights. These rules expect channels to be last."""
 
 from dataclasses import replace
+from itertools import permutations
 
 import torch
 from torch import Tensor
 
 from tosaic.ir import DType, Match, Node, Op, located, rewrite
-from tosaic.ops import Add, Concat, Conv, Mul, Pin, Take, concat
+from tosaic.ops import Add, Clamp, Concat, Conv, Mul, Pin, Table, Take, concat
 from tosaic.ops.kernel import Window
 
 
@@ -29,7 +30,9 @@ def channel_arithmetic_to_convolution(m: Match[Add | Mul]) -> Node | None:
         return None
     after = isinstance(x.op, Conv) and m.private(x)
     before = all(_absorbs(reader, isinstance(m.op, Add)) for reader in m.readers(m.node))
-    if y.size == 1 and not (after or before):
+    # On a few rows, reading each channel's scale would take longer than the arithmetic.
+    alone = y.size == 1 or (m.node.origin.wide and x.size < 16 * depth)
+    if alone and not (after or before):
         return None
     values = y.value.flatten().expand(depth)
     if isinstance(m.op, Mul):
@@ -117,6 +120,47 @@ def compute_only_taken_channels(m: Match[Take]) -> Node | None:
         return replace(conv, weight=conv.weight[rows], bias=conv.bias[rows])(*m.x.inputs)
 
 
+@rewrite(Take)
+def take_before_activation(m: Match[Take]) -> Node | None:
+    """Brings a split of channels up to their convolution, for the rule above."""
+    if not (isinstance(m.x.op, Clamp | Table) and m.op.is_slice and m.op.axis == m.x.rank - 1):
+        return None
+    source = m.x.inputs[0]
+    if not isinstance(source.op, Conv) or source.op.depthwise:
+        return None
+    picks = [r for r in m.readers(m.x) + m.readers(source) if r is not m.x.op]
+    if not all(
+        isinstance(r, Take) and r.axis == m.op.axis and len(r.indices) % 8 == 0 for r in picks
+    ):
+        return None
+    if sum(len(r.indices) for r in picks if isinstance(r, Take)) > m.x.shape[-1]:
+        return None
+    with located(m.x.origin):
+        return m.x.op(m.op(source))
+
+
+@rewrite(Conv)
+def absorb_joined_sum(m: Match[Conv]) -> Node | None:
+    """Weights do an addition whose first term they read anyway.
+
+    before:  conv(concat(a, a + b), [U, V])
+    after:   conv(concat(a, b), [U + V, V])
+    """
+    if m.op.depthwise or m.x.op != Concat(m.x.rank - 1) or not m.private(m.x):
+        return None
+    parts = list(m.x.inputs)
+    for i, total in enumerate(parts):
+        if not (isinstance(total.op, Add) and m.private(total)):
+            continue
+        for (a, p), (b, q) in permutations(zip(total.inputs, total.op.weights, strict=True)):
+            if a in parts and a.shape == b.shape:
+                blocks = list(m.op.weight.split([part.shape[-1] for part in parts], 3))
+                blocks[parts.index(a)] = blocks[parts.index(a)] + p * blocks[i]
+                blocks[i], parts[i] = q * blocks[i], b
+                return replace(m.op, weight=torch.cat(blocks, 3))(concat(parts, -1))
+    return None
+
+
 @rewrite(Conv)
 def absorb_zero_padding(m: Match[Conv]) -> Node | None:
     join = m.x.op
@@ -135,11 +179,13 @@ def absorb_zero_padding(m: Match[Conv]) -> Node | None:
     return replace(m.op, window=window)(concat(parts, join.axis))
 
 
+SPLITS = (take_before_activation, compute_only_taken_channels)
 RULES = (
     channel_arithmetic_to_convolution,
     merge_into_previous,
     merge_into_next,
     absorb_channel_shuffle,
-    compute_only_taken_channels,
+    *SPLITS,
+    absorb_joined_sum,
     absorb_zero_padding,
 )

@@ -86,6 +86,11 @@ class EthosU(Target):
     def cache_bytes_per_cycle(self) -> float:
         return self._bytes_per_cycle(self._memory("cache"))
 
+    def stream_rate(self, buffer_bytes: int) -> float:
+        """Bytes a cycle from the weights' memory, for a reader with so many on their way at once."""
+        latency = float(self._system.get(f"{self._memory('const')}_read_latency", 32))
+        return min(self.weight_bytes_per_cycle, 0.8 * buffer_bytes / max(latency, 1))
+
     @cached_property
     def arena_cache_size(self) -> int | None:
         """The bytes of SRAM that the memory mode allows, if it sets a limit."""

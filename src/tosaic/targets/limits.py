@@ -52,7 +52,7 @@ def resizes(target: Target, op: tosa.Resize, x: TensorType) -> bool:
     centred = dy == 2 and op.offset == (1 - ny // 2,) * 2
     if not is_small_npu(target):  # Ethos-U85 divides a blend by a shift alone.
         return ny > dy and (op.mode == "NEAREST" or ny & (ny - 1) == 0)
-    if op.mode == "BILINEAR" and centred:
-        return ny == 4
+    if op.mode == "BILINEAR":  # Vela emulates this for TFLite alone.
+        return False
     cornered = dy == 1 and op.offset == op.border == (0, 0)
     return (centred or cornered) and ny // dy in _U55_UPSCALES and ny % dy == 0
