@@ -17,12 +17,13 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100, help="how many programs")
     parser.add_argument("--shrink", type=int, default=3, help="how many of each kind of fault")
+    parser.add_argument("--only", default="", help="a part of the target's name, such as u55")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     faults, compiles, widths = Counter(), Counter(), []
     for done, seed in enumerate(range(arguments.first, arguments.first + arguments.count), 1):
         subject = Subject(generate(seed))
-        for setup in setups(seed):
+        for setup in (x for x in setups(seed) if arguments.only in x.target):
             compiles.update(str(setup).split())
             try:
                 widths += subject.check(setup)

@@ -1,7 +1,7 @@
 """Intervals that must hold a semantic graph's results, derived operator by operator.
 
-Nothing here reads a lowering. Each rule is an operator's meaning over intervals in float64, and each
-allowance follows from the number formats of the TOSA specification.
+Nothing here reads a lowering. Each rule is an operator's meaning over intervals in float64, and
+each allowance follows from the number formats of the TOSA specification.
 """
 
 from dataclasses import dataclass, replace
@@ -97,7 +97,11 @@ def _rounded(x, type, rounding):
 
 def _stored(x, value, reader):
     """A real constant is stored over its own range, at the width of the operand beside it."""
-    if x.value is None or x.dtype is not DType.FLOAT32 or x.size == 1 or reader.op.moves:
+    if x.value is None or x.dtype is not DType.FLOAT32 or reader.op.moves:
+        return value
+    if isinstance(reader.op, ops.Compare):  # Here, on the other operand's grid.
+        return value.widened(max(other.type.scale for other in reader.inputs if other is not x) / 2)
+    if x.size == 1:
         return value
     wide = any(other.dtype is DType.INT16 for other in reader.inputs)
     span = value.high.max().clamp(min=0) - value.low.min().clamp(max=0)
@@ -116,7 +120,7 @@ def _meaning(op, operands, node):
         case ops.MatMul():
             terms = _corners(lambda a, b: a[..., None] * b[:, None], x, y)
             return Interval(*(end.sum(2) * op.gain for end in terms))
-        case ops.Add() | ops.Mul() | ops.Pow():
+        case ops.Add() | ops.Mul() | ops.Pow() | ops.Quotient():
             return _corners(op.evaluate, x, y)
         case ops.Sum():
             return Interval.of(*map(op.evaluate, x))

@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import torch
 import tosa_reference_model as reference
+from npu import run_command_stream
 
 import tosaic
 from fuzz.bounds import Interval, Rounding, enclose
@@ -64,12 +65,14 @@ class Subject:
 
     @cached_property
     def exported(self):
-        with warnings.catch_warnings(action="ignore"):
-            return torch.export.export(self.model, self.samples[0])
+        return torch.export.export(self.model, self.samples[0])
 
-    @torch.no_grad()
     def check(self, setup):
         """Raises a Fault, or returns each output's error bound, as a share of its largest value."""
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"), _blamed():
+            return self._check(setup)
+
+    def _check(self, setup):
         program, stages = _compile(self.exported, self.samples, setup)
         sample = self.samples[0]
         results = _run(program, sample)
@@ -132,13 +135,13 @@ class _Stages:
 def _compile(exported, samples, setup):
     stages = _Stages()
     with (
-        warnings.catch_warnings(action="ignore"),
-        mock.patch.object(pipeline, "Boundary", wraps=pipeline.Boundary) as boundary,
+        mock.patch.object(
+            pipeline.Boundary, "stored", autospec=True, side_effect=pipeline.Boundary.stored
+        ) as stored,
         mock.patch.object(pipeline, "build", wraps=pipeline.build) as build,
-        _blamed(),
     ):
         program = tosaic.compile(exported, calibration=samples, **asdict(setup))
-    stages.boundary = pipeline.Boundary(*boundary.call_args.args)
+    stages.boundary = stored.call_args.args[0]
     stages.quantised = build.call_args.args[0]
     return program, stages
 
@@ -146,11 +149,23 @@ def _compile(exported, samples, setup):
 def _run(program, sample):
     """The simulator's results, once the reference model has given the same integers."""
     answers = _run_reference(program, sample)
-    with _blamed():
-        results = program.run(*sample)
+    results = program.run(*sample)
     if not (program.target.floating or all(map(torch.equal, answers, results))):
         raise Fault("the simulator differs from the reference model")
+    if program.npu:
+        _require_same_on_npu(program, sample, results)
     return results
+
+
+def _require_same_on_npu(program, sample, results):
+    stored = [port.encode(x).numpy() for port, x in zip(program.inputs, sample, strict=True)]
+    answers = run_command_stream(program.npu, program.target, stored)
+    for port, raw, result in zip(program.outputs, answers, results, strict=True):
+        answer = port.decode(np.frombuffer(raw, port.dtype, result.numel()).copy())
+        if not torch.equal(answer, result):
+            gaps = (answer.double() - result.double()).abs() / (port.scale or 1)
+            detail = f"{gaps.count_nonzero()} of {gaps.numel()}, by up to {gaps.max():.0f} steps"
+            raise Fault("Vela's command stream differs from the graph", f"{port.name}: {detail}")
 
 
 def _run_reference(program, sample):
@@ -166,6 +181,8 @@ def _blamed():
     """Every script is within what tosaic supports, so even a clear refusal is a fault."""
     try:
         yield
+    except Fault:
+        raise
     except tosaic.Unsupported as error:
         raise Fault("refused", error.obstacles[0].cause) from error
     except tosaic.BackendError as error:

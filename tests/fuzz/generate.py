@@ -1,4 +1,4 @@
-"""Grows a random script line by line. PyTorch runs each line, and vetoes those that make no sense."""
+"""Grows a random script line by line. PyTorch runs each line, and vetoes any that is senseless."""
 
 import math
 import random

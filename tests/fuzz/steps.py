@@ -1,4 +1,4 @@
-"""The lines that a script may hold. A step takes a `Builder` and a value, and gives an expression."""
+"""The lines that a script may hold. A step turns a `Builder` and a value into an expression."""
 
 import math
 
