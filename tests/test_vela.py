@@ -12,7 +12,7 @@ import pytest
 from handmade import cnn_graph, convolve, int8_input
 
 from tosaic import BackendError, tosa
-from tosaic.backends import vela
+from tosaic.backends import tools, vela
 from tosaic.backends.vela import DoesNotFit, compile_for_npu
 from tosaic.ir import DType, Graph, Input, TensorType, constant
 from tosaic.targets import EthosU, all_targets
@@ -132,7 +132,7 @@ def test_vela_dies(fake_vela):
 
 def test_vela_hangs(fake_vela, monkeypatch):
     fake_vela("time.sleep(60)")
-    monkeypatch.setattr(vela, "TIME_LIMIT_SECONDS", 1)
+    monkeypatch.setattr(tools, "TIME_LIMIT_SECONDS", 1)
     with pytest.raises(BackendError, match="did not finish"):
         compile_for_npu(CNN, U55)
 

@@ -107,6 +107,6 @@ def test_emulation_matches_the_simulator(tmp_path, name):
 def test_a_failure_of_the_converter_is_explained(tmp_path):
     x = Input("x", TensorType((4,), DType.INT8))()
     program = program_of(Graph((x,), (tosa.Slice((3,), (9,))(x),)), "vgf")
-    with pytest.raises(BackendError, match="model converter failed"):
+    with pytest.raises(BackendError, match="model converter died"):
         program.export(tmp_path / "model.vgf")
     assert not list(tmp_path.iterdir())

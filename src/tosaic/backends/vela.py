@@ -2,18 +2,17 @@
 
 import marshal
 import re
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tosaic.backends.tools import run_tool
 from tosaic.errors import BackendError
 from tosaic.targets import EthosU
 from tosaic.tosa.reader import deserialize, port_counts
 
 ARENA_REGION = 1
-TIME_LIMIT_SECONDS = 1800
 _WORKER = Path(__file__).with_name("vela_worker.py")
 _STRATEGIES = {"speed": "Performance", "size": "Size"}
 _REPORT_IT = 'check that the model compiles for "TOSA-1.0+INT", and report this with that file'
@@ -138,21 +137,9 @@ def _options(target: EthosU, optimize: str, limit: int | None) -> str:
 
 
 def _ask_vela(request: dict[str, Any]) -> dict[str, Any]:
-    try:
-        done = subprocess.run(
-            [sys.executable, "-I", "-S", _WORKER],
-            input=marshal.dumps(([str(entry) for entry in sys.path], request)),
-            capture_output=True,
-            timeout=TIME_LIMIT_SECONDS,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
-        cause = f"Vela did not finish within {TIME_LIMIT_SECONDS} seconds"
-        raise BackendError(cause, "compile a smaller model, or a shorter sequence") from None
-    log = "".join(f"\n  {x}" for x in done.stderr.decode(errors="replace").splitlines()[-8:] if x)
-    if done.returncode:
-        raise BackendError(f"Vela died with exit code {done.returncode}{log}", _REPORT_IT)
-    answer: dict[str, Any] = marshal.loads(done.stdout)
+    question = marshal.dumps(([str(entry) for entry in sys.path], request))
+    output, log = run_tool("Vela", [sys.executable, "-I", "-S", _WORKER], question, _REPORT_IT)
+    answer: dict[str, Any] = marshal.loads(output)
     if error := answer.get("error"):
         if sizes := re.search(r"Memory used (\d+), limit (\d+)", error):
             raise _does_not_fit(int(sizes[1]), int(sizes[2]))

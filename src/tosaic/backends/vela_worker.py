@@ -4,11 +4,14 @@ Regor can abort or hang, and holds the interpreter's lock. This process can be k
 in milliseconds because it imports neither NumPy nor tosaic. It answers one request.
 """
 
+import ctypes
 import marshal
 import os
 import signal
 import sys
 from typing import Any
+
+_PR_SET_PDEATHSIG = 1
 
 
 def compile_network(request: dict[str, Any]) -> dict[str, Any]:
@@ -44,7 +47,10 @@ def compile_network(request: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for Regor.
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for Regor.
+    if sys.platform == "linux":  # Ends with its parent, even if that is killed.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     with os.fdopen(os.dup(1), "wb") as answers:
         os.dup2(2, 1)  # Regor logs to standard output.
         sys.path, request = marshal.loads(sys.stdin.buffer.read())

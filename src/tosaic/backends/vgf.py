@@ -1,15 +1,15 @@
 """A VGF file, for Vulkan's ML extensions, through Arm's model converter."""
 
-import subprocess
 import tempfile
 from pathlib import Path
 
 from tosaic import tosa
 from tosaic.backends.deployment import Deployment, import_extra
+from tosaic.backends.tools import run_tool
 from tosaic.errors import BackendError, InvalidInput
 from tosaic.ir import Graph, Node
 
-TIME_LIMIT_SECONDS = 1800
+_FIX = "check that the temporary folder has room; if it has, report this with the .tosa file"
 
 
 def vgf_file(deployment: Deployment) -> bytes:
@@ -19,23 +19,15 @@ def vgf_file(deployment: Deployment) -> bytes:
     # The package's own command starts this binary as a child, which a time limit would not end.
     package = import_extra("model_converter", "vgf")
     converter = Path(package.__path__[0], "binaries", "bin", "model-converter")
-    with tempfile.TemporaryDirectory() as folder:
-        source, result = Path(folder, "model.tosa"), Path(folder, "model.vgf")
-        source.write_bytes(tosa.serialize(_separate_outputs(tosa.deserialize(deployment.tosa))))
-        try:
-            subprocess.run(
-                [converter, "--input", source, "--output", result],
-                capture_output=True,
-                timeout=TIME_LIMIT_SECONDS,
-                check=True,
-            )
+    separated = tosa.serialize(_separate_outputs(tosa.deserialize(deployment.tosa)))
+    try:
+        with tempfile.TemporaryDirectory(prefix="tosaic-") as folder:
+            source, result = Path(folder, "model.tosa"), Path(folder, "model.vgf")
+            source.write_bytes(separated)
+            run_tool("Arm's model converter", [converter, "-i", source, "-o", result], b"", _FIX)
             return result.read_bytes()
-        except (OSError, subprocess.SubprocessError) as error:
-            log = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()
-            raise BackendError(
-                f"Arm's model converter failed: {log[:500] or error}",
-                "install the vgf extra again; if it still fails, report this with the .tosa file",
-            ) from error
+    except OSError as error:
+        raise BackendError(f"cannot use the temporary folder: {error}", _FIX) from error
 
 
 def _separate_outputs(graph: Graph) -> Graph:

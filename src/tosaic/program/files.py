@@ -1,8 +1,10 @@
 """Writes several files so that either all of them change, or none does."""
 
+import os
+import sys
 import tempfile
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tosaic.errors import InvalidInput
@@ -14,8 +16,11 @@ def replace_files(folder: Path, files: Mapping[str, bytes], stale: Iterable[str]
         with ExitStack() as undo:
             for missing in reversed([p for p in (folder, *folder.parents) if not p.exists()]):
                 missing.mkdir(exist_ok=True)
-                undo.callback(missing.rmdir)
-            with tempfile.TemporaryDirectory(prefix=".tosaic-", dir=folder) as staging:
+                undo.callback(_remove_if_empty, missing)
+            with (
+                _alone_in(folder),
+                tempfile.TemporaryDirectory(prefix=".tosaic-", dir=folder) as staging,
+            ):
                 _swap(folder, Path(staging), files, stale)
             undo.pop_all()
     except OSError as error:
@@ -23,6 +28,24 @@ def replace_files(folder: Path, files: Mapping[str, bytes], stale: Iterable[str]
             f"cannot write to {folder}: {error.strerror or error}",
             "choose a folder that can be written to, on a disk with room",
         ) from error
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):  # Another compile may have begun to use it.
+        folder.rmdir()
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Writers take turns, so that a folder never ends up with files from two of them."""
+    with ExitStack() as held:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):  # Some network file systems cannot lock a folder.
+                held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def _swap(folder: Path, staging: Path, files: Mapping[str, bytes], stale: Iterable[str]) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -91,13 +91,13 @@ def _refuse_foreign_manifest(folder: Path) -> None:
             raise InvalidInput(cause, "save into a folder of its own")
 
 
-def _earlier_files(folder: Path) -> list[str]:
-    """What an earlier save wrote here, and the user has not changed since."""
+def _earlier_files(folder: Path) -> Iterator[str]:
+    """What an earlier save wrote here and the user has not changed, once no other is writing."""
     try:
         earlier = SavedFolder(folder)
     except InvalidInput:
-        return []
-    return [
+        return
+    yield from [
         file.name
         for file in folder.iterdir()
         if file.name in earlier
