@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.export import ExportedProgram
 from tosaic import frontend
 from tosaic.backends.camera import Camera
 from tosaic.errors import Obstacle, Unsupported
+from tosaic.fallback import compile_split, is_whole
 from tosaic.frontend import register_decomposition
 from tosaic.passes import optimize as optimize_graph
 from tosaic.pipeline import compile_imported
@@ -45,6 +47,7 @@ def compile(
     metric: Callable[..., Any] | None = None,
     min_metric: float | None = None,
     recipe: str | os.PathLike[str] | None = None,
+    fallback: str | None = None,
     progress: bool = False,
 ) -> Program:
     """Compiles a whole model, which is never modified.
@@ -66,6 +69,7 @@ def compile(
         metric: The user's own measure of a candidate program, in which more is better.
         min_metric: Widens the cheapest layers until `metric` reaches this.
         recipe: The recipe.json of an earlier compile, in place of calibration.
+        fallback: "cpu" leaves to ExecuTorch's kernels what the target cannot run.
         progress: Shows progress bars on a terminal.
 
     Raises:
@@ -92,11 +96,16 @@ def compile(
         recipe=recipe,
         ports=ports or {},
     )
+    may_split = fallback is not None and choose("fallback", fallback, ["cpu"])
     with shown(progress):
-        imported = _import(model, example_inputs)
+        exported = _traced(model, example_inputs)
         calibration = seen_samples(model) if calibration is None else calibration
+        if precision is None and not resolved.floating and frontend.rounds_to_16_bits(exported):
+            options = replace(options, precision="int16")
         with torch.no_grad():
-            return compile_imported(imported, calibration, options)
+            if may_split and not is_whole(exported, resolved):
+                return compile_split(exported, calibration, options)
+            return compile_imported(frontend.import_program(exported), calibration, options)
 
 
 def check(
@@ -110,13 +119,13 @@ def check(
     resolved = resolve_target(target, precision)
     precision_for(resolved, precision)
     try:
-        imported = _import(model, example_inputs)
+        imported = frontend.import_program(_traced(model, example_inputs))
         optimize_graph(imported.graph, resolved, False, len(imported.state))
     except Unsupported as error:
         return error.obstacles
     return ()
 
 
-def _import(model: Model, example_inputs: tuple[Any, ...] | None) -> frontend.Imported:
+def _traced(model: Model, example_inputs: tuple[Any, ...] | None) -> ExportedProgram:
     loaded = frontend.load_exported(model) if isinstance(model, str | os.PathLike) else model
-    return frontend.import_program(frontend.trace(loaded, example_inputs))
+    return frontend.trace(loaded, example_inputs)

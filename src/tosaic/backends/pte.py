@@ -19,12 +19,16 @@ from tosaic.backends.vela_stream import vela_stream
 from tosaic.backends.vgf import vgf_file
 
 
+def delegate_payload(deployment: Deployment) -> tuple[str, bytes]:
+    """The name of the stock backend that runs a program, and what that backend loads."""
+    if deployment.target.name == "vgf":
+        return "VgfBackend", vgf_file(deployment)
+    return "EthosUBackend", vela_stream(deployment)
+
+
 def pte_file(deployment: Deployment, *, float_ports: bool) -> bytes:
     """With `float_ports`, the CPU quantises and dequantises, as in the Arm backend's own files."""
-    if deployment.target.name == "vgf":
-        backend, payload = "VgfBackend", vgf_file(deployment)
-    else:
-        backend, payload = "EthosUBackend", vela_stream(deployment)
+    backend, payload = delegate_payload(deployment)
     forward = _Method("forward")
 
     def converted(port: Port) -> bool:

@@ -1,6 +1,7 @@
 """From PyTorch to the semantic graph. Nothing else reads `torch.export`'s graphs."""
 
 from tosaic.frontend import aten  # noqa: F401 - fills the table
+from tosaic.frontend.aten.quantized import rounds_to_16_bits
 from tosaic.frontend.importer import Imported, Tensorlike, import_program
 from tosaic.frontend.table import register_decomposition
 from tosaic.frontend.tracing import load_exported, trace
@@ -11,5 +12,6 @@ __all__ = [
     "import_program",
     "load_exported",
     "register_decomposition",
+    "rounds_to_16_bits",
     "trace",
 ]

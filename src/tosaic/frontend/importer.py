@@ -89,7 +89,7 @@ def _import(
         raise unsupported("it returns no tensor", "return the results from forward()")
 
     out_spec = exported.call_spec.out_spec
-    names = _output_names(out_spec, list(tensors))
+    names = output_names(out_spec, list(tensors))
     for name, node in zip(names, nodes, strict=True):
         _check_filled(f"output {name}", node.shape)
     imported = Imported(
@@ -169,7 +169,7 @@ def _observable(outputs: list[Node], updates: dict[Node, Node]) -> dict[Node, No
     return {old: new for old, new in updates.items() if old in live}
 
 
-def _output_names(spec: TreeSpec, leaves: list[int]) -> list[str]:
+def output_names(spec: TreeSpec, leaves: list[int]) -> list[str]:
     """Names from the keys and fields on the way to each leaf, or else from its position."""
     paths = list(_paths(spec))
     names = []

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
+import torch
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -78,8 +79,11 @@ def register_decomposition(op: object) -> Callable[[Function], Function]:
     return enter
 
 
+@cache
 def name_of(op: OpOverload) -> str:
-    return op._schema.name.removeprefix("aten::")
+    name = op._schema.name.removeprefix("aten::")
+    copies_view = torch.Tag.view_copy in op.tags and op._overloadname != "dtype"
+    return name.removesuffix("_copy") if copies_view else name
 
 
 def named_arguments(

@@ -40,7 +40,7 @@ def load_exported(path: str | os.PathLike[str]) -> ExportedProgram:
     if not zipfile.is_zipfile(path):
         raise InvalidInput(f"{path} is not a .pt2 file", _SAVE)
     try:
-        with _EXPORTING, _hushed(), path.open("rb") as file:
+        with _EXPORTING, hushed(), path.open("rb") as file:
             return torch.export.load(file)
     except Exception as error:
         raise InvalidInput(
@@ -117,7 +117,7 @@ def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     try:
         # Export would take one tensor given twice for one input.
         inputs = pytree.tree_map_only(Tensor, _copied, records.opened((args, kwargs)))
-        with _EXPORTING, _hushed():
+        with _EXPORTING, hushed():
             return torch.export.export(model, *inputs, strict=False)
     except Exception as error:
         raise Unsupported([_explained(error, model)]) from error
@@ -148,7 +148,7 @@ def _explained(error: Exception, model: nn.Module) -> Obstacle:
 
 
 @contextmanager
-def _hushed() -> Iterator[None]:
+def hushed() -> Iterator[None]:
     """PyTorch logs a failure at length before it raises it, and warns about its own RNNs."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)

@@ -1,7 +1,8 @@
 """A compiled model: its ports, how it runs on the host, and its saved form."""
 
 from tosaic.backends.ports import Port, State
-from tosaic.program.program import Program, load
+from tosaic.program.loading import load
+from tosaic.program.program import Program
 from tosaic.program.signature import Signature
 from tosaic.program.structure import Structure, describe_structure
 

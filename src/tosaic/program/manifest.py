@@ -29,17 +29,18 @@ def write_signature(signature: Signature, files: Files) -> dict[str, Any]:
     }
 
 
-def read_signature(saved: SavedFolder) -> Signature:
-    def port(entry: dict[str, Any]) -> Port:
-        return Port(**_tupled(entry) | {"camera": entry["camera"] and Camera(**entry["camera"])})
+def read_port(entry: dict[str, Any]) -> Port:
+    return Port(**_tupled(entry) | {"camera": entry["camera"] and Camera(**entry["camera"])})
 
+
+def read_signature(saved: SavedFolder) -> Signature:
     def state(index: int, entry: dict[str, Any]) -> State:
         initial = torch.tensor(np.frombuffer(saved.read(f"state{index}.bin"), entry["dtype"]))
         return State(**_tupled(entry), initial=initial.reshape(entry["device_shape"]))
 
     return Signature(
-        tuple(map(port, saved.manifest["inputs"])),
-        tuple(map(port, saved.manifest["outputs"])),
+        tuple(map(read_port, saved.manifest["inputs"])),
+        tuple(map(read_port, saved.manifest["outputs"])),
         tuple(state(index, entry) for index, entry in enumerate(saved.manifest["state"])),
         Structure(saved.manifest["structure"]),
     )

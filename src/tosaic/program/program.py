@@ -11,7 +11,6 @@ from tosaic.backends.deployment import Deployment
 from tosaic.backends.ports import Port
 from tosaic.backends.vela import NpuProgram
 from tosaic.backends.vgf import vgf_file
-from tosaic.errors import InvalidInput
 from tosaic.ir import Graph
 from tosaic.program import manifest
 from tosaic.program.export import export
@@ -63,21 +62,13 @@ class Program:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the program into a folder, new or not. If this fails, the folder is as it was."""
-        files = {
-            "model.tosa": self.tosa,
-            "report.json": self.report.to_json().encode(),
-            "report.html": self.report.to_html().encode(),
-        }
-        if self.recipe is not None:
-            files["recipe.json"] = self.recipe.encode()
-        if self.target.name == "vgf":
-            files["model.vgf"] = vgf_file(self._deployment)
+        contents, files = self._contents()
+        files["report.json"] = self.report.to_json().encode()
+        files["report.html"] = self.report.to_html().encode()
         entries = manifest.write_target(self.target, files)
         entries["host_ops"] = list(self.report.host_ops)
         entries |= manifest.write_signature(self.signature, files)
-        if self.npu:
-            entries["npu"] = manifest.write_npu(self.npu, files)
-        write_folder(Path(folder), entries, files)
+        write_folder(Path(folder), entries | contents, files)
 
     def export(self, path: str | os.PathLike[str], format: str | None = None) -> list[Path]:
         """Writes what firmware loads, and returns the files' paths.
@@ -85,12 +76,7 @@ class Program:
         `format` is "c", "pte", "pte-quantized", "tflite", "vgf" or "tosa"; by default the path's
         suffix says which. A C bundle is four files beside NAME.c, or inside a folder.
         """
-        if host_ops := ", ".join(self.report.host_ops):
-            raise InvalidInput(
-                f"this format cannot hold operators left to the CPU: {host_ops}",
-                "make the whole model run on the target; `tosaic check` lists the obstacles",
-            )
-        return export(self._deployment, Path(path), format)
+        return export(self.deployment, Path(path), format)
 
     def __repr__(self) -> str:
         def listed(ports: tuple[Port, ...]) -> str:
@@ -104,19 +90,26 @@ class Program:
         return deserialize(self.tosa)
 
     @property
-    def _deployment(self) -> Deployment:
+    def deployment(self) -> Deployment:
         state = self.signature.state
         return Deployment(self.tosa, self.target, self.npu, self.inputs, self.outputs, state)
 
+    def _contents(self) -> tuple[dict[str, Any], manifest.Files]:
+        """The manifest's entries, and the files, that hold what the target runs."""
+        files = {"model.tosa": self.tosa}
+        if self.recipe is not None:
+            files["recipe.json"] = self.recipe.encode()
+        if self.target.name == "vgf":
+            files["model.vgf"] = vgf_file(self.deployment)
+        return {"npu": manifest.write_npu(self.npu, files)} if self.npu else {}, files
 
-def load(folder: str | os.PathLike[str]) -> Program:
-    """A program that `Program.save` wrote. Nothing in the folder is unpickled or imported."""
-    saved = SavedFolder(Path(folder))
-    return Program(
-        saved.read("model.tosa"),
-        manifest.read_signature(saved),
-        manifest.read_target(saved),
-        Report.from_json(saved.read("report.json")),
-        manifest.read_npu(saved) if "npu" in saved.manifest else None,
-        saved.read("recipe.json").decode() if "recipe.json" in saved else None,
-    )
+    @classmethod
+    def read(cls, saved: SavedFolder) -> "Program":
+        return cls(
+            saved.read("model.tosa"),
+            manifest.read_signature(saved),
+            manifest.read_target(saved),
+            Report.from_json(saved.read("report.json")),
+            manifest.read_npu(saved) if "npu" in saved.manifest else None,
+            saved.read("recipe.json").decode() if "recipe.json" in saved else None,
+        )

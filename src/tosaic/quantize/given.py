@@ -2,7 +2,7 @@
 
 from tosaic.errors import InvalidInput
 from tosaic.ir import DType, Graph, Node, Quant, TensorType, rebuild
-from tosaic.ops import Conv, FakeQuant
+from tosaic.ops import Conv, Pin
 
 
 def apply_given_scales(graph: Graph, state_count: int) -> Graph:
@@ -10,7 +10,7 @@ def apply_given_scales(graph: Graph, state_count: int) -> Graph:
     outputs = set(graph.outputs)
     for node in reversed(graph.nodes):  # A value is made in the type that it will be rounded to.
         wanted = {types.get(r) if _moves(r) else None for r in graph.readers[node]}
-        if isinstance(node.op, FakeQuant):
+        if isinstance(node.op, Pin) and node.op.dtype and node.op.quant:
             types[node] = TensorType((), node.op.dtype, node.op.quant)
         elif len(wanted) == 1 and node not in outputs and (only := wanted.pop()):
             types[node] = only

@@ -4,11 +4,19 @@ import math
 
 import torch
 import torch.ao.quantization.fx._decomposed  # Defines the operators that a .pt2 file may name.
+from torch.export import ExportedProgram
 
 from tosaic import ops
 from tosaic.frontend.table import builds
 from tosaic.frontend.values import known
 from tosaic.ir import DType, Node, Quant, constant, unsupported
+
+
+def rounds_to_16_bits(exported: ExportedProgram) -> bool:
+    """Whether most activations arrive as int16, which then suits those that have no type yet."""
+    quantize = torch.ops.quantized_decomposed.quantize_per_tensor.default
+    dtypes = [x.args[-1] for x in exported.graph.find_nodes(op="call_function", target=quantize)]
+    return 2 * dtypes.count(torch.int16) > len(dtypes)
 
 
 def _number(x: Node | float, role: str) -> float:

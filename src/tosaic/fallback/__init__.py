@@ -1,0 +1,40 @@
+"""Leaves to ExecuTorch's CPU kernels the operators that a target cannot run."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from tosaic.backends.deployment import import_extra
+from tosaic.errors import Unsupported
+from tosaic.fallback.plan import plan
+from tosaic.fallback.source import Source
+from tosaic.frontend import import_program
+from tosaic.frontend.tracing import hushed
+from tosaic.passes import optimize
+from tosaic.pipeline.options import Options
+from tosaic.program import Program
+from tosaic.targets import Target
+
+
+def is_whole(exported: ExportedProgram, target: Target) -> bool:
+    try:
+        imported = import_program(exported)
+        optimize(imported.graph, target, False, len(imported.state))
+    except Unsupported:
+        return False
+    return True
+
+
+def compile_split(
+    exported: ExportedProgram, calibration: Iterable[Any] | None, options: Options
+) -> Program:
+    with hushed():
+        import_extra("executorch.exir", "executorch")
+        from tosaic.fallback.assembly import assemble
+
+        source = Source(exported)
+    # The CPU's kernels take the plain order, so another would only move the transposes there.
+    planned = plan(source, calibration, replace(options, layout="contiguous"))
+    return assemble(exported, source, planned, options.target)

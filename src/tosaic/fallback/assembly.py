@@ -1,0 +1,92 @@
+"""A plan as a program, with the ExecuTorch files that hold the CPU's work."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from executorch import exir
+from executorch.runtime import Runtime
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+
+from tosaic.errors import Obstacle, Unsupported
+from tosaic.fallback.delegates import Joined
+from tosaic.fallback.plan import Plan
+from tosaic.fallback.source import Source, blank
+from tosaic.frontend.importer import output_names
+from tosaic.frontend.tracing import hushed
+from tosaic.program import Port, Program, Signature, describe_structure
+from tosaic.program.split import SplitProgram, TargetPart, method_name
+from tosaic.targets import Target
+
+_SAMPLES_MEASURED = 8
+
+
+def assemble(exported: ExportedProgram, source: Source, plan: Plan, target: Target) -> Program:
+    steps = enumerate(zip(plan.bodies, plan.blanks, strict=True))
+    methods = {method_name(i): step for i, step in steps if isinstance(step[0], fx.GraphModule)}
+    whole = Joined(plan.flow, plan.bodies) if target.family or target.name == "vgf" else None
+    try:
+        with hushed():
+            host = _pte(methods)
+            loaded = Runtime.get().load_program(host)
+            for name in methods:
+                loaded.load_method(name)  # This fails if an operator has no kernel.
+            pte = whole and _pte({"forward": (whole, tuple(map(blank, source.inputs)))})
+    except Exception as error:
+        summary = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        names = ", ".join(dict.fromkeys(plan.report.host_ops))
+        cause = f"ExecuTorch cannot run what is left to the CPU ({names}): {summary}"
+        fix = "write those with other operations, or do them outside the model"
+        raise Unsupported([Obstacle("the model", "", cause, fix)]) from error
+
+    parts = [
+        TargetPart(x.tosa, x.inputs, x.outputs) if isinstance(x, Program) else None
+        for x in plan.bodies
+    ]
+    signature = _signature(exported, source)
+    program = SplitProgram(signature, target, plan.report, plan.flow, parts, host, pte)
+    program.report = replace(plan.report, sqnr_db=_sqnr_db(program, source, plan))
+    return program
+
+
+def _pte(methods: Mapping[str, tuple[nn.Module, tuple[Tensor, ...]]]) -> bytes:
+    programs = {name: torch.export.export(*method) for name, method in methods.items()}
+    # A kernel need not be one of the core set, so loading the result is the test.
+    edge = exir.to_edge(programs, compile_config=exir.EdgeCompileConfig(_check_ir_validity=False))
+    return bytes(edge.to_executorch().buffer)
+
+
+def _signature(exported: ExportedProgram, source: Source) -> Signature:
+    out_spec = exported.call_spec.out_spec
+    literals = {i: x for i, x in enumerate(source.results) if not isinstance(x, fx.Node)}
+    names = output_names(out_spec, [i for i in range(len(source.results)) if i not in literals])
+    return Signature(
+        _ports([x.name for x in source.inputs], source.inputs),
+        _ports(names, source.outputs),
+        (),
+        describe_structure(out_spec, literals),
+    )
+
+
+def _ports(names: Sequence[str], nodes: Sequence[fx.Node]) -> tuple[Port, ...]:
+    """The CPU holds the model's tensors as they are. A size that the data decides is −1."""
+    ports = []
+    for index, (name, node) in enumerate(zip(names, nodes, strict=True)):
+        like = node.meta["val"]
+        shape = tuple(n if isinstance(n, int) else -1 for n in like.shape)
+        dtype, order = str(like.dtype).removeprefix("torch."), tuple(range(len(shape)))
+        ports.append(Port(name, index, shape, order, shape, dtype, None, None, dtype))
+    return tuple(ports)
+
+
+def _sqnr_db(program: SplitProgram, source: Source, plan: Plan) -> dict[str, float]:
+    model = source.module(source.inputs, source.outputs)
+    pairs = [(model(*x), program.run_flat(x)) for x in plan.samples[:_SAMPLES_MEASURED]]
+    ratios = {}
+    for i, port in enumerate(program.outputs):
+        if pairs and -1 not in port.shape:
+            want, got = (torch.stack([p[side][i] for p in pairs]).double() for side in (0, 1))
+            noise = (want - got).nan_to_num(0).square().sum()
+            ratios[port.name] = (10 * ((want.square().sum() + 1e-30) / noise).log10()).item()
+    return ratios
