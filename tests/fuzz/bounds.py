@@ -118,6 +118,7 @@ def _meaning(op, operands, node):
             unsigned = replace(op, rows=signed.rows.abs(), columns=signed.columns.abs())
             return _linear(signed.evaluate, unsigned.evaluate, x)
         case ops.MatMul():
+            y = Interval(y.low.mT, y.high.mT) if op.transposed else y
             terms = _corners(lambda a, b: a[..., None] * b[:, None], x, y)
             return Interval(*(end.sum(2) * op.gain for end in terms))
         case ops.Add() | ops.Mul() | ops.Pow() | ops.Quotient():
@@ -240,13 +241,15 @@ def _lowered(node, operands, rounding):
             ]
             error = x.low.shape[2] * op.gain * spans[0] * spans[1] / 32767
         case ops.Table() if bits == 16 or node.dtype is DType.INT16:
+            result = result.clamped(node.type)
             error = _interpolation_error(op, x, types[0], node.type)
         case ops.Resize():
             error = FLOAT_ERROR * x.size.max() + types[0].scale / 2 * (
                 types[0].quant != node.type.quant
             )
+    widest = 16 if isinstance(op, ops.Sum) else bits
     exact = op.moves and all(t.quant == node.type.quant for t in types)
-    return result.widened(error + result.size * _MULTIPLIER_ERROR[bits] * (not exact))
+    return result.widened(error + result.size * _MULTIPLIER_ERROR[widest] * (not exact))
 
 
 def _span(type):

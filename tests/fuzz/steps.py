@@ -198,11 +198,13 @@ def softmax(g, x):
 def norm(g, x):
     depth, last = x.shape[1], x.shape[-g.pick(1, 1, 2) :]
     gain, offset = g.stored("fixed", depth), g.stored("weight", depth)
+    # In a group of one element, PyTorch's own rounding error is far larger than tosaic's.
+    groups = _divisor(g, depth) if math.prod(x.shape[2:]) > 1 else 1
     return g.pick(
         *[f"F.batch_norm({x}, {offset}, {gain}, {g.stored('weight', depth)}, {offset})"] * 3,
         f"F.layer_norm({x}, {last}, {g.stored('fixed', *last)}, {g.stored('weight', *last)})",
         f"F.rms_norm({x}, {last}, eps=1e-5)",
-        f"F.group_norm({x}, {_divisor(g, depth)}, {gain}, {offset})",
+        *[f"F.group_norm({x}, {groups}, {gain}, {offset})"] * (x.size > x.shape[0]),
         f"F.instance_norm({x})",
         f"F.normalize({x}, dim={g.axis(x)}, eps=1e-3)",
         f"F.prelu({x}, {offset})",

@@ -1,8 +1,8 @@
 """A functional model of Ethos-U, which runs the command streams that Vela writes.
 
 Vela can accept a graph and then fuse or move its operators wrongly, and only running the result
-shows that. The model follows what Vela's own generator assumes of each register. It knows nothing of
-timing, and is no evidence about the silicon.
+shows that. The model follows what Vela's own generator assumes of each register. It knows nothing
+of timing, and is no evidence about the silicon.
 """
 
 import numpy as np

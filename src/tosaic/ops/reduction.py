@@ -58,8 +58,10 @@ class Sum(Reduce):
                 x = tosa.Reduce("REDUCE_SUM", axis)(x)
             return convert(x, out)
         *early, last = self.runs()
+        terms = x
         for run in early:
-            x = _sum_run(b, x, run, _partial(x, _around(x.shape, run)[0][1]))
+            count = terms.size // math.prod(_around(x.shape, run)[1])
+            x = _sum_run(b, x, run, _partial(terms, count))
         return _sum_run(b, x, last, out)
 
 
