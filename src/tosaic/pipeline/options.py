@@ -62,7 +62,7 @@ class Options:
 
     @property
     def settings(self) -> Settings:
-        return Settings(DType[self.precision.upper()], self.overrides, self.effort)
+        return Settings(DType[self.precision.upper()], self.overrides, self.layout)
 
 
 def precision_for(target: Target, precision: str | None) -> str:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from tosaic.ir import Graph, Origin, evaluate
+from tosaic.pipeline.accuracy import Typed
 from tosaic.pipeline.options import Options
 from tosaic.pipeline.ports import Boundary
 from tosaic.pipeline.schedule import Built
-from tosaic.quantize import Diagnosis
 from tosaic.report import Layer, Report
 from tosaic.targets import EthosU
 
@@ -32,18 +32,20 @@ def measure_sqnr(
     return {y.name: ratio for y, ratio in zip(boundary.imported.outputs, ratios, strict=False)}
 
 
-def summarise(
-    graph: Graph, built: Built, options: Options, diagnosis: Diagnosis, sqnr_db: dict[str, float]
-) -> Report:
+def summarise(typed: Typed, built: Built, options: Options, sqnr_db: dict[str, float]) -> Report:
+    diagnosis, precision = (
+        typed.diagnosis,
+        typed.recipe.precision if typed.recipe else options.precision,
+    )
     layers: dict[str, Layer] = {}
 
     def layer_of(origin: Origin) -> Layer:
         return layers.setdefault(
             origin.module,
-            Layer(origin.module, origin.module_type, origin.source, options.precision),
+            Layer(origin.module, origin.module_type, origin.source, precision),
         )
 
-    for node in graph.nodes:
+    for node in typed.graph.nodes:
         if node.inputs:
             layer_of(node.origin)
     for origin, cost in built.costs():
@@ -59,10 +61,11 @@ def summarise(
         layers[module] = replace(layers.get(module, Layer(module)), **asdict(finding))
     report = Report(
         target=options.target.name,
-        precision=options.precision,
+        precision=precision,
         sqnr_db=sqnr_db,
         layers=tuple(layers.values()),
         warnings=diagnosis.warnings,
+        notes=diagnosis.notes,
     )
     if not (built.npu and isinstance(options.target, EthosU)):
         return report

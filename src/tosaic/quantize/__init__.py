@@ -1,17 +1,25 @@
-"""Post-training quantisation: measure the float graph, decide a recipe, and apply it."""
+"""Post-training quantisation: measure the float graph, decide a recipe, and apply it.
 
+calibrate → Statistics → Planner.plan → Recipe → apply → a typed graph
+"""
+
+from tosaic.quantize.application import Applied, apply
 from tosaic.quantize.diagnosis import Diagnosis, Finding, diagnose
 from tosaic.quantize.given import apply_given_scales
 from tosaic.quantize.given_weights import arrives_quantised, keep_weight_scales
-from tosaic.quantize.planning import plan
-from tosaic.quantize.recipe import Recipe, apply
+from tosaic.quantize.planning import Plan, Planner
+from tosaic.quantize.recipe import Recipe
 from tosaic.quantize.settings import Settings
-from tosaic.quantize.statistics import Statistics, calibrate
+from tosaic.quantize.statistics import Sample, Statistics, calibrate
 
 __all__ = [
+    "Applied",
     "Diagnosis",
     "Finding",
+    "Plan",
+    "Planner",
     "Recipe",
+    "Sample",
     "Settings",
     "Statistics",
     "apply",
@@ -20,5 +28,4 @@ __all__ = [
     "calibrate",
     "diagnose",
     "keep_weight_scales",
-    "plan",
 ]

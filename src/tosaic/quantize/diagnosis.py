@@ -1,10 +1,21 @@
 """Where accuracy is lost, and what to do about it."""
 
-from dataclasses import dataclass
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
 
-from tosaic.ir import Graph
-from tosaic.quantize.recipe import Recipe
+from torch import Tensor
+
+from tosaic.ir import DType, Input, Node, evaluate
+from tosaic.quantize.application import Applied
+from tosaic.quantize.groups import is_real
+from tosaic.quantize.hazards import hazards
+from tosaic.quantize.planning import Plan
 from tosaic.quantize.statistics import Statistics
+
+_LARGE_SHARE = 0.1
+_POOR_DB = 15.0
+_GOOD_DB = 40.0
 
 
 @dataclass(frozen=True)
@@ -19,10 +30,91 @@ class Finding:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    warnings: tuple[str, ...]
-    modules: dict[str, Finding]
+    warnings: tuple[str, ...] = ()
+    modules: dict[str, Finding] = field(default_factory=dict)
     """By the module's path."""
+    notes: tuple[str, ...] = ()
 
 
-def diagnose(graph: Graph, recipe: Recipe, statistics: Statistics) -> Diagnosis:
-    return Diagnosis((), {})
+def diagnose(statistics: Statistics, plan: Plan, applied: Applied) -> Diagnosis:
+    modules: dict[str, list[Node]] = defaultdict(list)
+    for node in filter(is_real, statistics.graph.nodes):
+        modules[node.origin.module].append(node)
+    ratios = _measure(statistics, plan, applied, {nodes[-1] for nodes in modules.values()})
+    total = sum(map(plan.noise, statistics.graph.nodes))
+    predicted_db = -10 * math.log10(total + 1e-30)
+    findings = {}
+    for module, nodes in modules.items():
+        share = sum(map(plan.noise, nodes)) / (total or 1)
+        matters = share >= _LARGE_SHARE and predicted_db < _GOOD_DB
+        advice = _advice(max(nodes, key=plan.noise), plan) if matters else ""
+        findings[module] = Finding(_precision(nodes, plan), ratios[nodes[-1]], share, advice)
+
+    warnings = list(hazards(statistics, plan))
+    if predicted_db < _POOR_DB:
+        worst = max(statistics.graph.nodes, key=plan.noise)
+        warnings.append(
+            f"quantisation loses much of the model's result, most of all in {worst.origin}; "
+            "set min_sqnr_db, or see the report for each layer's share"
+        )
+    return Diagnosis(tuple(warnings), findings)
+
+
+def _precision(nodes: list[Node], plan: Plan) -> str:
+    """The widths of what a module rounds or, if it only moves values, of what it moves."""
+    rounding = [node for node in nodes if node in plan.rounding_noise] or nodes
+    widths = sorted({plan.types[node].dtype for node in rounding}, key=lambda dtype: dtype.bits)
+    bits = sorted({plan.weights[node].bits for node in nodes if node in plan.weights} - {8})
+    return ", ".join([*map(str, widths), *(f"int{n} weights" for n in bits)])
+
+
+def _advice(node: Node, plan: Plan) -> str:
+    def override(precision: str) -> str:
+        return f'overrides={{"{node.origin.module}": "{precision}"}}'
+
+    if isinstance(node.op, Input):
+        return f'Rounding the input {node.op.name} loses most. precision="int16" gives it 16 bits.'
+    if plan.weight_noise.get(node, 0) > plan.rounding_noise.get(node, 0):
+        weights = plan.weights[node]
+        if weights.bits < 8 or weights.rms_steps:
+            return f"Its weights were given few bits. Try {override('int8')}."
+        return 'Rounding its weights loses most. Try effort="max", or set min_sqnr_db.'
+    if plan.types[node].dtype is DType.INT16:
+        return "Its result spans too much even for 16 bits. Clamp or normalise it in the model."
+    return f"Its result needs more than 8 bits. Try {override('int16')}, or set min_sqnr_db."
+
+
+def _measure(
+    statistics: Statistics, plan: Plan, applied: Applied, nodes: set[Node]
+) -> dict[Node, float | None]:
+    """Each node's SQNR on one sample, with all the error before it.
+
+    Values past a tensor's range are left out, since most are clipped on purpose.
+    """
+    expected: dict[Node, Tensor] = {}
+    ratios: dict[Node, float | None] = dict.fromkeys(nodes)
+    originals = {twin: node for node, twin in applied.nodes.items() if node in nodes}
+
+    def record(node: Node, value: Tensor) -> Tensor:
+        if node in nodes:
+            expected[node] = value
+        return value
+
+    def compare(twin: Node, value: Tensor) -> Tensor:
+        if not (twin.type.quant and value.is_floating_point()):
+            return value
+        scale, zero, dtype = twin.type.scale, twin.type.zero_point, twin.dtype
+        value = (value / scale).round_().clamp_(dtype.min - zero, dtype.max - zero).mul_(scale)
+        if node := originals.get(twin):
+            gains, true_zero = plan.gains.get(node, 1.0), plan.types[node].zero_point
+            low, high = ((n - true_zero) * scale for n in (dtype.min, dtype.max))
+            want = (expected.pop(node) * gains).clamp_(low, high)
+            error = value.sub(want).add_((zero - true_zero) * scale).div_(gains)
+            ratio = 20 * (want.div_(gains).norm() / error.norm()).log10().item()
+            ratios[node] = None if math.isnan(ratio) or ratio == -math.inf else ratio
+        return value
+
+    sample = statistics.held[-1]
+    evaluate(statistics.graph, sample, record)
+    evaluate(applied.graph, sample, compare)
+    return ratios

@@ -1,45 +1,202 @@
-"""Chooses every type."""
+"""From statistics to a recipe."""
 
-from tosaic.ir import DType, Graph, Node
-from tosaic.ops import Masked, Pin
-from tosaic.quantize.recipe import Recipe
-from tosaic.quantize.settings import Settings
+from collections.abc import Set
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from tosaic.ir import DType, Node, TensorType
+from tosaic.ops import Conv
+from tosaic.quantize import bargain
+from tosaic.quantize.application import can_shift
+from tosaic.quantize.channels import find_channels
+from tosaic.quantize.equalization import equalise
+from tosaic.quantize.groups import Group, distinct, moves, real_operands
+from tosaic.quantize.ranges import Ranges, covering
+from tosaic.quantize.recipe import Recipe, Weights, fingerprint, names
+from tosaic.quantize.sensitivity import along_inputs, input_means, layers, probe
+from tosaic.quantize.settings import Settings, overridden
 from tosaic.quantize.statistics import Statistics
+from tosaic.quantize.weights import Rows, noise_left
+from tosaic.quantize.widths import find_widths
 from tosaic.targets import Target
 
+_PROBES = {"default": 4, "max": 16}
 
-def plan(graph: Graph, statistics: Statistics, target: Target, settings: Settings) -> Recipe:
-    groups = {node: [node] for node in graph.nodes}
 
-    def tie(a: Node, b: Node) -> None:
-        if a.dtype is b.dtype is DType.FLOAT32 and groups[a] is not groups[b]:
-            small, large = sorted((groups[a], groups[b]), key=len)
-            large += small
-            groups.update(dict.fromkeys(small, large))
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    types: dict[Node, TensorType]
+    gains: dict[Node, Tensor]
+    weights: dict[Node, Weights]
+    rounding_noise: dict[Node, float]
+    weight_noise: dict[Node, float]
+    """Both as predicted shares of the outputs' signal."""
+    widened: frozenset[Node]
+    """The nodes that have more bits than they were asked to, or need."""
 
-    pins: dict[Pin, Node] = {}
-    for node in graph.nodes:
-        if isinstance(node.op, Pin):
-            tie(node, pins.setdefault(node.op, node))
-        for x in node.inputs if getattr(node.op, "moves", False) else ():
-            tie(node, x)
-    for i in range(1, statistics.state_count + 1):
-        tie(graph.inputs[-i], graph.outputs[-i])
+    def noise(self, node: Node) -> float:
+        return self.rounding_noise.get(node, 0.0) + self.weight_noise.get(node, 0.0)
 
-    def choose(group: list[Node]) -> tuple[str, float, int]:
-        if group[0].dtype is not DType.FLOAT32:
-            return ("INT8" if group[0].dtype is DType.BOOL else "INT32", 1.0, 0)
-        for n in group:
-            if isinstance(n.op, Pin) and n.op.dtype and n.op.quant:
-                return n.op.dtype.name, n.op.quant.scale, n.op.quant.zero_point
-        low = min(statistics.ranges[n][0] for n in group)
-        high = max(statistics.ranges[n][1] for n in group)
-        masked = any(isinstance(n.op, Masked) for n in group)
-        low -= masked * Masked.MARGIN
-        if masked or settings.precision is DType.INT16 or any(n.origin.wide for n in group):
-            return "INT16", 1.5 * max(high, -low) / 32767 or 1.0, 0
-        scale = (high - low) / 255 or 1.0
-        return "INT8", scale, round(-low / scale) - 128
 
-    chosen = {group[0]: choose(group) for node, group in groups.items() if node is group[0]}
-    return Recipe([chosen[groups[node][0]] for node in graph.nodes])
+class Planner:
+    """Holds what is learnt of a model once, so that a search can ask for many plans."""
+
+    def __init__(self, statistics: Statistics, target: Target, effort: str) -> None:
+        self.statistics, self._target = statistics, target
+        self.sensitivity = probe(statistics, _PROBES[effort])
+        self._graph, self._groups = statistics.graph, statistics.groups
+        self._channels, self._layers = find_channels(self._graph), layers(self._graph)
+        self._ranges, self._names = Ranges(statistics, self._channels), names(self._graph)
+        self._outputs = self._graph.outputs[: len(self._graph.outputs) - statistics.state_count]
+
+    def plan(self, settings: Settings) -> Plan:
+        asked = overridden(self._graph, settings.overrides)
+        widths = find_widths(self._graph, self._groups, asked, settings)
+        gains = self._gains(widths.wide)
+        types = self._types(widths.wide, widths.narrow_ports, gains)
+        rows = {conv: self._rows(conv, gains) for conv in self._layers}
+        noise = self._rounding_noise(types, gains)
+        weights = {
+            conv: self._offered(conv, rows[conv], gains, asked.get(uses[0]))
+            for conv, uses in self._layers.items()
+        }
+        market = bargain.Market(self._graph, self._groups, widths.wide, weights, self._target)
+        noises = {
+            group: sum(noise[node] for node in group.sources)
+            * (settings.widen_ports or not self._only_leaves(group))
+            for group in distinct(self._groups)
+        }
+        deal = market.deal(noises, widths.optional, settings.care_db)
+        types |= self._types(deal.widened, widths.narrow_ports, gains, only=deal.widened)
+
+        plans, weight_noise = {}, {}
+        for conv, (node, *_) in self._layers.items():
+            bits = 4 if asked.get(node) is DType.INT4 else 16 if conv in deal.doubled else 8
+            plan = self._weights(conv, bits, deal.rms_steps.get(conv), rows[conv], gains)
+            steps = rows[conv].steps(bits, plan.rms_steps) / (256 if bits == 16 else 1)
+            weight_noise[node] = self._weight_noise(conv, steps, gains)
+            plans[node] = plan
+        recipe = Recipe(
+            self._target.name,
+            settings.layout,
+            str(settings.precision),
+            tuple(x.shape for x in self._graph.inputs),
+            self._listed(types),
+            self._output_types(types, widths.narrow_ports, settings.precision),
+            {self._names[node]: plan for node, plan in plans.items()},
+        )
+        widened = {node for group in deal.widened for node in group.sources}
+        widened.update(self._layers[conv][0] for conv in deal.doubled)
+        noise = self._rounding_noise(types, gains)
+        return Plan(recipe, types, gains, plans, noise, weight_noise, frozenset(widened))
+
+    def _gains(self, wide: Set[Group]) -> dict[Node, Tensor]:
+        def width(group: Group) -> DType:
+            return DType.INT16 if group in wide else DType.INT8
+
+        return equalise(self.statistics, self.sensitivity, self._channels, width)
+
+    def _only_leaves(self, group: Group) -> bool:
+        """Whether a group's values go nowhere but to the model's caller."""
+        return all(node in self._outputs and not self._graph.readers[node] for node in group.exits)
+
+    def _types(
+        self,
+        wide: Set[Group],
+        narrow_ports: Set[Group],
+        gains: dict[Node, Tensor],
+        only: Set[Group] | None = None,
+    ) -> dict[Node, TensorType]:
+        types = {}
+        ports = self._graph.inputs[: len(self._graph.inputs) - self.statistics.state_count]
+        for group in distinct(self._groups) if only is None else only:
+            dtype = DType.INT16 if group in wide else DType.INT8
+            if group.quant:
+                chosen = TensorType((), dtype, group.quant)
+            else:
+                shifts = not group.dtype and all(map(can_shift, group.members))
+                off_zero = shifts and self._only_leaves(group)
+                chosen = self._ranges.choose(group.exits, dtype, gains, off_zero)
+            types.update(dict.fromkeys(group.members, chosen))
+            if group in wide and group in narrow_ports:
+                for node in (x for x in ports if self._groups.get(x) is group):
+                    types[node] = self._ranges.choose([node], DType.INT8, {})
+        return types
+
+    def _output_types(
+        self, types: dict[Node, TensorType], narrow_ports: Set[Group], precision: DType
+    ) -> dict[str, TensorType]:
+        ports = {}
+        outputs, inputs = self._graph.outputs, self._graph.inputs
+        for i, node in enumerate(outputs):
+            if node.dtype is not DType.FLOAT32:
+                continue
+            if i >= len(self._outputs):  # State must come out as it went in.
+                port = types[inputs[i - len(outputs)]]
+            elif node.value is not None:
+                port = covering((node.value.min().item(), node.value.max().item()), precision)
+            elif self._groups[node] in narrow_ports and types[node].dtype is DType.INT16:
+                port = self._ranges.choose([node], DType.INT8, {})
+            else:
+                continue
+            if port != types.get(node):
+                ports[str(i)] = port
+        return ports
+
+    def _listed(self, types: dict[Node, TensorType]) -> dict[str, TensorType]:
+        def inherits(node: Node) -> bool:
+            return moves(node) and [types[x] for x in real_operands(node)[:1]] == [types[node]]
+
+        return {
+            self._names[n]: types[n] for n in self._graph.nodes if n in types and not inherits(n)
+        }
+
+    def _rounding_noise(
+        self, types: dict[Node, TensorType], gains: dict[Node, Tensor]
+    ) -> dict[Node, float]:
+        noise = {}
+        for node, effects in self.sensitivity.effects.items():
+            effect = (effects / gains[node].square() if node in gains else effects).sum().item()
+            exact = node not in gains and self._ranges.is_exact(self._groups[node], types[node])
+            noise[node] = 0.0 if exact else effect * types[node].scale ** 2 / 12
+        return noise
+
+    def _rows(self, conv: Conv, gains: dict[Node, Tensor]) -> Rows:
+        before = gains.get(self._layers[conv][0].inputs[0])
+        return Rows(conv.weight if before is None else conv.weight / along_inputs(conv, before))
+
+    def _weight_noise(self, conv: Conv, steps: Tensor, gains: dict[Node, Tensor]) -> float:
+        effect = self.sensitivity.weights.get(conv)
+        if effect is None:
+            return 0.0
+        rows, before = effect.rows, gains.get(self._layers[conv][0].inputs[0])
+        if before is not None:
+            rows = rows * (before.square() if conv.depthwise else effect.columns @ before.square())
+        left = noise_left(conv.weight.shape[1:3], effect.correlation)
+        return (steps.square() @ rows).item() / 12 * left
+
+    def _offered(
+        self, conv: Conv, rows: Rows, gains: dict[Node, Tensor], asked: DType | None
+    ) -> bargain.Weights:
+        steps = rows.steps(4 if asked is DType.INT4 else 8, None)
+        noise = 0.0 if rows.exact is not None else self._weight_noise(conv, steps, gains)
+        rms_steps = (steps / rows.rms).nan_to_num(0).square().mean().rsqrt().item()
+        return bargain.Weights(self._layers[conv], noise, rms_steps, asked is None)
+
+    def _weights(
+        self, conv: Conv, bits: int, rms_steps: float | None, rows: Rows, gains: dict[Node, Tensor]
+    ) -> Weights:
+        uses, effect = self._layers[conv], self.sensitivity.weights.get(conv)
+        plan = Weights(fingerprint(conv), bits, rms_steps and float(f"{rms_steps:.2g}"))
+        if uses[0] in gains:
+            plan = replace(plan, gains=tuple(round(g, 3) for g in gains[uses[0]].tolist()))
+        if effect is None or (rows.exact is not None and bits > 4):
+            return plan
+        means = input_means(self.statistics, uses).tolist()
+        return replace(
+            plan,
+            carry=tuple(round(share, 2) for share in effect.correlation),
+            input_means=tuple(float(f"{mean:.3g}") for mean in means),
+        )

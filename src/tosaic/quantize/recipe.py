@@ -1,31 +1,141 @@
-"""Every decision of the quantiser."""
+"""Every decision of the quantiser, by names that do not depend on where a node is in the graph."""
 
 import json
-from dataclasses import dataclass
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
-from tosaic.ir import DType, Graph, Node, Quant, TensorType, rebuild
+import torch
+
+from tosaic.errors import InvalidInput
+from tosaic.ir import DType, Graph, Input, Node, Quant, TensorType
+from tosaic.ops import Conv
+
+FORMAT = 1
+_WIDTHS = {"int8": DType.INT8, "int16": DType.INT16}
+
+
+@dataclass(frozen=True)
+class Weights:
+    """How one layer's weights are rounded. See docs/formats.md."""
+
+    fingerprint: tuple[float, ...]
+    bits: int = 8
+    rms_steps: float | None = None
+    carry: tuple[float, ...] = (0.0, 0.0)
+    gains: tuple[float, ...] = ()
+    input_means: tuple[float, ...] = ()
+    nudges: str = ""
+
+    def __post_init__(self) -> None:
+        positive = [*self.gains, 1 if self.rms_steps is None else self.rms_steps]
+        numbers = [*positive, *self.fingerprint, *self.input_means]
+        if not (all(map(math.isfinite, numbers)) and min(positive) > 0):
+            raise ValueError("a number is out of range")
+        if self.bits not in (4, 8, 16) or [abs(share) <= 1 for share in self.carry] != [True] * 2:
+            raise ValueError("bits or carry is out of range")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    types: list[tuple[str, float, int]]
+    target: str
+    layout: str
+    precision: str
+    input_shapes: tuple[tuple[int, ...], ...]
+    tensors: dict[str, TensorType]
+    """A tensor that only moves values is listed only if its type is not its operand's."""
+    outputs: dict[str, TensorType]
+    """By position, for the outputs whose type is not their tensor's."""
+    weights: dict[str, Weights]
 
     def to_json(self) -> str:
-        return json.dumps(self.types)
+        """One line for each tensor and each layer, so that two recipes compare well."""
+        head = {"format": FORMAT} | {f.name: getattr(self, f.name) for f in fields(self)[:4]}
+        parts = [f' "{key}": {json.dumps(value)}' for key, value in head.items()]
+        parts.append(_section("tensors", self.tensors, _type_entry))
+        parts.append(_section("outputs", self.outputs, _type_entry))
+        parts.append(_section("weights", self.weights, _weights_entry))
+        return "{\n" + ",\n".join(parts) + "\n}\n"
 
     @classmethod
-    def from_json(cls, text: str) -> "Recipe":
-        return cls(json.loads(text))
+    def from_json(cls, text: str) -> Self:
+        try:
+            saved = json.loads(text)
+            if (version := saved["format"]) <= FORMAT:
+                return cls(
+                    str(saved["target"]),
+                    str(saved["layout"]),
+                    str(_WIDTHS[saved["precision"]]),
+                    tuple(map(tuple, saved["input_shapes"])),
+                    {name: _read_type(**entry) for name, entry in saved["tensors"].items()},
+                    {name: _read_type(**entry) for name, entry in saved["outputs"].items()},
+                    {name: _read_weights(entry) for name, entry in saved["weights"].items()},
+                )
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise InvalidInput(
+                f"this is not a recipe, or it is damaged: {error!r}",
+                "give the recipe.json of a saved program",
+            ) from None
+        raise InvalidInput(
+            f"the recipe has format {version}, and this release reads up to {FORMAT}",
+            "upgrade tosaic, or compile with calibration data",
+        )
 
 
-def apply(graph: Graph, recipe: Recipe) -> Graph:
-    types = dict(zip(graph.nodes, recipe.types, strict=True))
+def _section(key: str, entries: dict[str, Any], spell: Callable[[Any], dict[str, Any]]) -> str:
+    lines = (f"\n  {json.dumps(name)}: {json.dumps(spell(x))}" for name, x in entries.items())
+    return f' "{key}": {{{",".join(lines)}\n }}'
 
-    def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
-        if node.value is not None:
-            return node
-        dtype, scale, zero_point = types[node]
-        typed = TensorType(node.shape, DType[dtype], Quant(scale, zero_point))
-        return node.reading(inputs).typed(typed)
 
-    return rebuild(graph, visit)
+def _type_entry(type: TensorType) -> dict[str, Any]:
+    return {"dtype": str(type.dtype), "scale": type.scale, "zero_point": type.zero_point}
+
+
+def _read_type(dtype: str, scale: float, zero_point: int) -> TensorType:
+    if not (0 < scale < math.inf and isinstance(zero_point, int)):
+        raise ValueError("a scale must be positive, and a zero point whole")
+    if dtype == "int16" and zero_point:
+        raise ValueError("int16 has no zero point")
+    return TensorType((), _WIDTHS[dtype], Quant(scale, zero_point))
+
+
+def _weights_entry(weights: Weights) -> dict[str, Any]:
+    usual = vars(Weights(()))
+    return {key: x for key, x in vars(weights).items() if key == "bits" or x != usual[key]}
+
+
+def _read_weights(entry: dict[str, Any]) -> Weights:
+    return Weights(**{key: tuple(x) if isinstance(x, list) else x for key, x in entry.items()})
+
+
+def names(graph: Graph) -> dict[Node, str]:
+    """Such as "layer1.0:Add", and "layer1.0:Add#2" for the next of its kind in that module."""
+
+    def stems() -> Iterator[tuple[Node, str]]:
+        for node in graph.nodes:
+            if isinstance(node.op, Input):
+                yield node, f"{node.op.name}:Input"
+            elif node.value is None:
+                yield node, f"{node.origin.module}:{type(node.op).__name__}"
+
+    counts: Counter[str] = Counter()
+    result = {}
+    for node, stem in stems():
+        counts[stem] += 1
+        result[node] = stem if counts[stem] == 1 else f"{stem}#{counts[stem]}"
+    return result
+
+
+def fingerprint(conv: Conv) -> tuple[float, ...]:
+    """The weights' norm, and two sums that tell other weights, or another order, from these."""
+    sums = conv.weight.sum((1, 2, 3)), conv.weight.sum((0, 1, 2))
+    mixed = (x @ torch.arange(len(x)).cos() for x in sums)
+    return tuple(float(f"{x:.5g}") for x in (torch.linalg.vector_norm(conv.weight), *mixed))
+
+
+def same_weights(conv: Conv, saved: tuple[float, ...]) -> bool:
+    ours = fingerprint(conv)
+    gaps = [abs(a - b) for a, b in zip(ours, saved, strict=False)]
+    return len(saved) == len(ours) and max(gaps) <= 1e-3 * max(map(abs, ours))

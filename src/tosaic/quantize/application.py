@@ -1,0 +1,193 @@
+"""A recipe, applied to the float graph: every node gets its type, and every weight its step."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from tosaic.errors import InvalidInput
+from tosaic.ir import DType, Graph, Node, Quant, TensorType, constant, rebuild
+from tosaic.ops import (
+    Add,
+    Concat,
+    Conv,
+    Lowering,
+    Permute,
+    Pin,
+    Pointwise,
+    Reshape,
+    Table,
+    Take,
+)
+from tosaic.quantize.channels import FIXED, find_channels
+from tosaic.quantize.groups import is_real, moves, real_operands
+from tosaic.quantize.recipe import Recipe, Weights, names, same_weights
+from tosaic.quantize.sensitivity import along_inputs, layers
+from tosaic.quantize.weights import Rows, nudged, rounded
+
+
+@dataclass(frozen=True)
+class _Relabel(Pointwise):
+    """Reads the same stored values with another zero point, which only the host then sees."""
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x
+
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        return x.typed(out)
+
+
+@dataclass(frozen=True)
+class Applied:
+    graph: Graph
+    nodes: dict[Node, Node]
+    """What became of each node of the float graph."""
+
+
+def apply(graph: Graph, recipe: Recipe) -> Applied:
+    name, uses = names(graph), layers(graph)
+    _check_fit(graph, recipe, name, uses)
+    plans = {conv: recipe.weights[name[nodes[0]]] for conv, nodes in uses.items()}
+    gains = _gains(graph, {uses[conv][0]: plan for conv, plan in plans.items()})
+    parts = {
+        conv: _quantised(conv, plans[conv], gains.get(node.inputs[0]), gains.get(node))
+        for conv, (node, *_) in uses.items()
+    }
+    types: dict[Node, TensorType] = {}
+    nodes: dict[Node, Node] = {}
+
+    def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
+        return nodes.setdefault(node, with_type(node, inputs))
+
+    def with_type(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if node.value is not None:
+            return node
+        if not is_real(node):
+            dtype = DType.INT8 if node.dtype is DType.BOOL else node.dtype
+            return node.reading(inputs).typed(TensorType(node.shape, dtype, Quant(1.0)))
+        operands = real_operands(node)
+        types[node] = recipe.tensors.get(name[node]) or types[operands[0]]
+        stored, shift = _storable(types[node])
+        if not _may_shift(node, shift, [_storable(types[x])[1] for x in operands]):
+            raise _misfit(f"it gives {name[node]} a zero point that the operator cannot have")
+        if isinstance(node.op, Conv) and node.op in parts:
+            return _convolved(parts[node.op], inputs[0], stored.shaped(node.shape), shift)
+        op = _lowered_by(node.op, shift) if shift and isinstance(node.op, Table) else node.op
+        return Node(op, inputs, stored.shaped(node.shape), node.origin)
+
+    typed, outputs = rebuild(graph, visit), []
+    for i, (node, y) in enumerate(zip(graph.outputs, typed.outputs, strict=True)):
+        shift = _storable(types[node])[1] if node in types else 0
+        if port := recipe.outputs.get(str(i)):
+            if shift or _storable(port)[1]:
+                raise _misfit(f"it gives output {i} a zero point that it cannot have")
+            y = Node(Pin(), (y,), port.shaped(y.shape), y.origin)
+        outputs.append(
+            Node(_Relabel(), (y,), types[node].shaped(y.shape), y.origin) if shift else y
+        )
+    return Applied(Graph(typed.inputs, tuple(outputs)), nodes)
+
+
+def _check_fit(
+    graph: Graph, recipe: Recipe, name: dict[Node, str], uses: dict[Conv, list[Node]]
+) -> None:
+    shapes = tuple(x.shape for x in graph.inputs)
+    if shapes != recipe.input_shapes:
+        raise _misfit(f"it is for inputs of {list(map(list, recipe.input_shapes))}")
+    for node in filter(is_real, graph.nodes):
+        if name[node] not in recipe.tensors and not (moves(node) and real_operands(node)):
+            raise _misfit(f"it has no scale for {name[node]}")
+    for stray in sorted(recipe.tensors.keys() - set(name.values()))[:1]:
+        raise _misfit(f"it has a scale for {stray}, which the model lacks")
+    for conv, (node, *_) in uses.items():
+        plan = recipe.weights.get(name[node])
+        if not (plan and same_weights(conv, plan.fingerprint)):
+            raise _misfit(f"{node.origin} has other weights than it was made for")
+        if len(plan.gains) not in (0, len(conv.weight)) or len(plan.input_means) not in (
+            0,
+            node.inputs[0].shape[-1],
+        ):
+            raise _misfit(f"it gives {name[node]} the wrong number of channels")
+
+
+def _misfit(reason: str) -> InvalidInput:
+    return InvalidInput(
+        f"the recipe does not fit this model: {reason}",
+        "use it with the model and the release of tosaic that made it, "
+        "or compile with calibration data to make a new one",
+    )
+
+
+def _gains(graph: Graph, plans: dict[Node, Weights]) -> dict[Node, Tensor]:
+    """Follows each layer's gains to their readers, so that no recipe can change the function."""
+    given = {node: torch.tensor(plan.gains) for node, plan in plans.items() if plan.gains}
+    if not given:
+        return {}
+    channels = find_channels(graph)
+    gains = torch.ones(channels.count)
+    for node in given.keys() & channels.classes.keys():
+        gains[channels.classes[node]] = given[node].float()
+    gains[FIXED] = 1
+    spread = channels.spread(gains)
+    for node in plans:
+        one = torch.ones(node.shape[-1])
+        if not torch.equal(spread.get(node, one), given.get(node, one).float()):
+            raise _misfit(f"its gains for {node.origin} would change what the model computes")
+    return spread
+
+
+def _quantised(
+    conv: Conv, plan: Weights, before: Tensor | None, after: Tensor | None
+) -> list[Conv]:
+    """One layer with 8-bit weights or fewer, or two whose results add up to 16 bits' worth."""
+    weight, means = conv.weight, torch.tensor(plan.input_means or [0.0]).float()
+    if before is not None:
+        weight, means = weight / along_inputs(conv, before), means * before
+    after = torch.ones(len(weight)) if after is None else after
+    parts = []
+    for _ in range(2 if plan.bits == 16 else 1):
+        steps = Rows(weight).steps(plan.bits, plan.rms_steps)
+        per_row = steps.clamp(min=1e-30)[:, None, None, None]
+        whole = rounded(weight / per_row, plan.bits, (plan.carry[0], plan.carry[1]))
+        whole = nudged(whole, plan.nudges) if plan.nudges else whole
+        weight = torch.addcmul(weight, whole, per_row, value=-1)
+        stored = whole.mul_(per_row * after[:, None, None, None])
+        parts.append(replace(conv, weight=stored, bias=0 * after, weight_scale=steps * after))
+    # The bias makes good what rounding takes from the average result.
+    lost = weight.sum((1, 2))
+    lost = lost.flatten() * means if conv.depthwise else (lost * means).sum(1)
+    return [replace(parts[0], bias=(conv.bias + lost) * after), *parts[1:]]
+
+
+def _convolved(parts: list[Conv], x: Node, out: TensorType, shift: float) -> Node:
+    first = replace(parts[0], bias=parts[0].bias - shift) if shift else parts[0]
+    if len(parts) == 1:
+        return first(x).typed(out)
+    reach = out.scale * (out.dtype.max + 1 + abs(out.zero_point))
+    partial = TensorType(out.shape, DType.INT16, Quant(1.25 * reach / DType.INT16.max))
+    return Add()(first(x).typed(partial), parts[1](x).typed(partial)).typed(out)
+
+
+def _storable(type: TensorType) -> tuple[TensorType, float]:
+    """TOSA's zero points fit their type. So a range without zero is stored shifted, by this much."""
+    zero_point = min(max(type.zero_point, type.dtype.min), type.dtype.max)
+    stored = replace(type, quant=Quant(type.scale, zero_point))
+    return stored, (zero_point - type.zero_point) * type.scale
+
+
+def can_shift(node: Node) -> bool:
+    """Whether a node can take a constant off its results, or pass on such results."""
+    if isinstance(node.op, Conv):
+        return node.op.weight_scale is None and is_real(node.inputs[0])
+    passes = isinstance(node.op, Reshape | Permute | Take | Concat)
+    return isinstance(node.op, Table) or (passes and all(map(is_real, node.inputs)))
+
+
+def _may_shift(node: Node, shift: float, operands: list[float]) -> bool:
+    inherited = shift if moves(node) else 0
+    return (not shift or can_shift(node)) and all(x == inherited for x in operands)
+
+
+def _lowered_by(table: Table, shift: float) -> Table:
+    result = Add((1, -1))(table.function.outputs[0], constant([shift]))
+    return Table(Graph(table.function.inputs, (result,)))

@@ -1,0 +1,162 @@
+"""Where to spend cycles on accuracy, and where to spend accuracy on cycles.
+
+Noise is predicted from the sensitivities, and cost is a share of the whole program's cycles, plus
+a part of the share of its flash. Every choice is made at one price, in noise for each unit of cost.
+"""
+
+import math
+from collections.abc import Container
+from dataclasses import dataclass
+
+import numpy as np
+
+from tosaic.ir import Graph, Node
+from tosaic.ops import Conv
+from tosaic.quantize.costs import USUAL_BITS, Costs, Width, lifetimes
+from tosaic.quantize.groups import Group
+from tosaic.targets import Target
+
+_FLASH = 0.4
+_SRAM = 0.5
+"""What a share of each memory costs, beside the same share of the cycles."""
+_SMALL_SRAM = 4096
+_WIDENING_RATE = 6.0
+"""By default, 1% of cost must remove this many percent of the noise."""
+_COARSENING_RATE = 2.5
+"""By default, weights may add this many percent of noise to save 1% of cost."""
+_COARSEST = 4.0
+"""By default, the RMS of a layer's weights is at least this many steps: about 4 bits."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    """One layer's weights, at 8 bits."""
+
+    uses: list[Node]
+    noise: float
+    rms_steps: float
+    free: bool
+    """Whether they may be made coarser."""
+
+
+@dataclass(frozen=True)
+class Deal:
+    widened: frozenset[Group]
+    doubled: frozenset[Conv]
+    """The layers whose weights get a second byte."""
+    rms_steps: dict[Conv, float]
+    """For the layers whose weights get less than one."""
+
+
+@dataclass(frozen=True)
+class _Offer:
+    relief: float
+    cost: float
+    groups: tuple[Group, ...] = ()
+    layer: Conv | None = None
+
+
+class Market:
+    def __init__(
+        self,
+        graph: Graph,
+        groups: dict[Node, Group],
+        wide: Container[Group],
+        weights: dict[Conv, Weights],
+        target: Target,
+    ) -> None:
+        self._graph, self._groups, self._wide, self._weights = graph, groups, wide, weights
+        self._costs, self._is_npu = Costs(target), bool(target.family)
+        width = self._width(())
+        self._cycles = sum(self._costs.cycles(node, width) for node in graph.nodes) + 1
+        stored = {node.op if isinstance(node.op, Conv) else node: node for node in graph.nodes}
+        self._flash = sum(self._costs.flash(node, width) for node in stored.values()) + 1024
+
+    def deal(self, noises: dict[Group, float], optional: list[list[Group]], care_db: float) -> Deal:
+        """`noises` leaves out the outputs' own rounding, which may hide noise that matters."""
+        offers = [self._widening(groups, noises) for groups in optional]
+        offers += [self._doubling(conv, layer) for conv, layer in self._weights.items()]
+        offers = sorted((o for o in offers if o.relief > 0), key=lambda o: o.cost / o.relief)
+        total = sum(noises.values()) + sum(layer.noise for layer in self._weights.values())
+        count = self._worth_taking(offers, total) if self._is_npu else 0
+        left = max(total - sum(offer.relief for offer in offers[:count]), 1e-4 * total)
+        discount = 10 ** (-care_db / 10)
+        if care_db > 0:
+            price = _WIDENING_RATE * left * discount
+            count = max(count, sum(offer.relief > price * offer.cost for offer in offers))
+        widened = frozenset(group for offer in offers[:count] for group in offer.groups)
+        doubled = frozenset(offer.layer for offer in offers[:count] if offer.layer)
+        free = {c: w for c, w in self._weights.items() if w.free and w.noise and c not in doubled}
+        coarse = self._coarsened(free, self._width(widened), left, discount) if self._is_npu else {}
+        return Deal(widened, doubled, coarse)
+
+    def _width(self, widened: Container[Group]) -> Width:
+        def width(node: Node) -> int:
+            group = self._groups.get(node)
+            return 2 if group in self._wide or group in widened else 1
+
+        return width
+
+    def _cost(self, nodes: list[Node], width: Width, bits: float = USUAL_BITS) -> float:
+        stored = {node.op if isinstance(node.op, Conv) else node: node for node in nodes}
+        cycles = sum(self._costs.cycles(node, width, bits) for node in nodes)
+        flash = sum(self._costs.flash(node, width, bits) for node in stored.values())
+        return cycles / self._cycles + _FLASH * flash / self._flash
+
+    def _widening(self, groups: list[Group], noises: dict[Group, float]) -> _Offer:
+        members = [node for group in groups for node in group.members]
+        readers = (reader for node in members for reader in self._graph.readers[node])
+        touched = list(dict.fromkeys([*members, *readers]))
+        before, after = (self._cost(touched, self._width(more)) for more in ((), set(groups)))
+        return _Offer(sum(noises[group] for group in groups), after - before, tuple(groups))
+
+    def _doubling(self, conv: Conv, layer: Weights) -> _Offer:
+        """The layer runs twice, and the two 16-bit results are added."""
+        added = sum(self._costs.sum_of_two(node) for node in layer.uses) / self._cycles
+        cost = self._cost(layer.uses, self._width(())) + added
+        return _Offer(layer.noise if layer.free else 0.0, cost, layer=conv)
+
+    def _worth_taking(self, offers: list[_Offer], total: float) -> int:
+        """How many of the best offers to take. Each one taken makes the rest matter more."""
+        spans, width = lifetimes(self._graph), self._width(())
+        live = np.zeros(len(self._graph.nodes))
+        for node, span in spans.items():
+            live[span] += node.size * width(node)
+        peak = first_peak = max(live.max(initial=0), _SMALL_SRAM)
+        scores, noise, cost = [0.0], total, 0.0
+        for offer in offers:
+            grown = [(node, 1) for group in offer.groups for node in group.members if node in spans]
+            grown += [(node, 4) for node in self._weights[offer.layer].uses] if offer.layer else []
+            for node, extra in grown:
+                live[spans[node]] += node.size * extra
+                peak = max(peak, live[spans[node]].max())
+            noise, cost = max(noise - offer.relief, 1e-4 * total), cost + offer.cost
+            spent = math.log1p(cost) + _SRAM * math.log(peak / first_peak)
+            scores.append(
+                math.log(max(noise, _GOOD_ENOUGH) / max(total, _GOOD_ENOUGH))
+                + _WIDENING_RATE * spent
+            )
+        return scores.index(min(scores))
+
+    def _coarsened(
+        self, layers: dict[Conv, Weights], width: Width, noise: float, discount: float
+    ) -> dict[Conv, float]:
+        """A bit less for each weight saves a fixed cost, and makes four times the noise."""
+        savings = {
+            conv: self._cost(layer.uses, width) - self._cost(layer.uses, width, USUAL_BITS - 1)
+            for conv, layer in layers.items()
+        }
+        coarsest = max(_COARSEST / math.sqrt(max(discount, 1)), 0.75)
+        added = 0.0
+        steps: dict[Conv, float] = {}
+        for _ in range(4):  # Their noise adds to the total, and so lowers the price of more.
+            price = _COARSENING_RATE * (noise + added) * discount / math.log(4)
+            added = 0.0
+            for conv, layer in layers.items():
+                ratio = math.sqrt(layer.noise / (price * savings[conv] + 1e-300))
+                steps[conv] = min(max(layer.rms_steps * ratio, coarsest), layer.rms_steps)
+                added += layer.noise * ((layer.rms_steps / steps[conv]) ** 2 - 1) / max(discount, 1)
+        return {conv: n for conv, n in steps.items() if n < layers[conv].rms_steps}
+
+
+_GOOD_ENOUGH = 1e-5

@@ -1,0 +1,79 @@
+"""What a choice of widths costs: a roofline, which only has to weigh choices against each other."""
+
+import math
+from collections.abc import Callable
+
+from tosaic.ir import Graph, Node
+from tosaic.ops import Clamp, Conv, Gather, MatMul, Pin, Reshape, Table, Take
+from tosaic.targets import EthosU, Target, limits
+
+Width = Callable[[Node], int]
+"""The bytes of each element of a node."""
+
+_START = 150
+_CHANNEL_BYTES = 10
+"""Vela stores each output channel's bias and scale in these."""
+_WIDE_TABLE = 2048
+"""The bytes of a 16-bit table, which is loaded each time that it is used."""
+USUAL_BITS = 6.5
+"""About what a weight takes once Vela has encoded it."""
+
+
+class Costs:
+    def __init__(self, target: Target) -> None:
+        self._npu = target if isinstance(target, EthosU) else EthosU("ethos-u85-256")
+
+    def cycles(self, node: Node, width: Width, bits: float = USUAL_BITS) -> float:
+        op, npu = node.op, self._npu
+        free = isinstance(op, Reshape | Clamp | Pin) or (isinstance(op, Take) and op.is_slice)
+        if free or not node.inputs:
+            return 0.0
+        operands = [x for x in node.inputs if x.value is None]
+        reads = max(map(width, operands), default=1)
+        widest, lanes = max(reads, width(node)), npu.macs / 64
+        touched = [node] if isinstance(op, Gather | Take) else [node, *operands]
+        memory = sum(x.size * width(x) for x in touched) / npu.cache_bytes_per_cycle
+        work = max(x.size for x in touched) * widest / lanes
+        if isinstance(op, Conv):
+            outputs, rows, taps, inputs = op.weight.shape
+            depth = 8 if op.depthwise else _up(inputs, 8)
+            products = node.size / outputs * _up(outputs, 8) * rows * taps * depth
+            work = max(products * reads / npu.macs, node.size * width(node) / (2 * lanes))
+        elif isinstance(op, MatMul):
+            products = node.size * node.inputs[0].shape[-1]
+            native = limits.multiplies_matrices(npu, 8 * reads)
+            work = products * (2 * reads**2 / npu.macs if native else 4 / lanes)
+        elif isinstance(op, Table) and widest == 1:
+            work = memory = 0  # It runs within the operator before it.
+        fetch = 0 if isinstance(op, Gather) else self.flash(node, width, bits)
+        return _START + math.hypot(max(work, memory), fetch / npu.weight_bytes_per_cycle)
+
+    def sum_of_two(self, node: Node) -> float:
+        """The cycles to add two 16-bit tensors of a node's size."""
+        return _START + node.size * 128 / self._npu.macs
+
+    def flash(self, node: Node, width: Width, bits: float = USUAL_BITS) -> float:
+        if isinstance(node.op, Conv):
+            return node.op.weight.numel() * bits / 8 + _CHANNEL_BYTES * len(node.op.weight)
+        if isinstance(node.op, Table):
+            return 256 if width(node) == width(node.inputs[0]) == 1 else _WIDE_TABLE
+        return sum(x.size * width(node) for x in node.inputs if x.value is not None)
+
+
+def lifetimes(graph: Graph) -> dict[Node, slice]:
+    """The positions among the graph's nodes at which each tensor takes memory."""
+    position = {node: i for i, node in enumerate(graph.nodes)}
+    ends = dict.fromkeys(graph.outputs, len(position) - 1)
+    spans = {}
+    for node in reversed(graph.nodes):
+        end = max(ends.get(node, 0), position[node])
+        in_place = isinstance(node.op, Reshape | Clamp | Pin)
+        for x in node.inputs:
+            ends[x] = max(ends.get(x, 0), end if in_place else position[node])
+        if node.value is None and not in_place:
+            spans[node] = slice(position[node], end + 1)
+    return spans
+
+
+def _up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

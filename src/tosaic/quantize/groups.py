@@ -1,0 +1,113 @@
+"""The tensors that share one scale, because values only move between them."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from tosaic.ir import DType, Graph, Input, Node, Quant
+from tosaic.ops import Pin, Resize
+
+T = TypeVar("T", bound=Hashable)
+_Given = tuple[DType | None, Quant | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    members: tuple[Node, ...]
+    sources: tuple[Node, ...]
+    """The members that round."""
+    exits: tuple[Node, ...]
+    """The members whose values are used. Saturation commutes with moves, so these set the range."""
+    is_port: bool
+    """Whether the model's caller gives or gets a member. State stays on the device."""
+    dtype: DType | None
+    quant: Quant | None
+    """What a Pin has fixed."""
+
+
+def is_real(node: Node) -> bool:
+    """Whether a node needs a scale. Constants take theirs from their readers."""
+    return node.dtype is DType.FLOAT32 and node.value is None
+
+
+def moves(node: Node) -> bool:
+    return bool(getattr(node.op, "moves", False))
+
+
+def real_operands(node: Node) -> list[Node]:
+    return [x for x in node.inputs if is_real(x)]
+
+
+def find_groups(graph: Graph, state_count: int) -> dict[Node, Group]:
+    given, outputs = _given_types(graph), set(graph.outputs)
+    ports = {*graph.inputs[: len(graph.inputs) - state_count]}
+    ports.update(graph.outputs[: len(graph.outputs) - state_count])
+    ties = ((a, b) for a, b in _ties(graph, state_count) if given.get(a) == given.get(b))
+    groups: dict[Node, Group] = {}
+    for members in partition(filter(is_real, graph.nodes), ties):
+        inside = set(members)
+        selecting = {n for n in members if moves(n) and not isinstance(n.op, Resize)}
+        passing = {n for n in selecting if (xs := real_operands(n)) and inside.issuperset(xs)}
+        used = [
+            n
+            for n in members
+            if n in outputs or not (graph.readers[n] and selecting.issuperset(graph.readers[n]))
+        ]
+        group = Group(
+            tuple(members),
+            tuple(n for n in members if n not in passing),
+            tuple(used),
+            not ports.isdisjoint(members),
+            *given.get(members[0], (None, None)),
+        )
+        groups.update(dict.fromkeys(members, group))
+    return groups
+
+
+def distinct(groups: dict[Node, Group]) -> list[Group]:
+    return list(dict.fromkeys(groups.values()))
+
+
+def partition(items: Iterable[T], ties: Iterable[tuple[T, T]]) -> list[list[T]]:
+    """The classes that ties make, in the items' order. Ties to other things are ignored."""
+    owner = {item: [item] for item in items}
+    for a, b in ties:
+        if a in owner and b in owner and owner[a] is not owner[b]:
+            small, large = sorted((owner[a], owner[b]), key=len)
+            large += small
+            owner.update(dict.fromkeys(small, large))
+    classes: dict[T, list[T]] = {}
+    for item, fellows in owner.items():
+        classes.setdefault(fellows[0], []).append(item)
+    return list(classes.values())
+
+
+def _ties(graph: Graph, state_count: int) -> Iterator[tuple[Node, Node]]:
+    first_use: dict[Pin, Node] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Pin) and node.op.dtype is None:
+            yield node, first_use.setdefault(node.op, node)
+        if moves(node):
+            yield from ((node, x) for x in node.inputs)
+    for i in range(1, state_count + 1):
+        yield graph.inputs[-i], graph.outputs[-i]
+
+
+def _given_types(graph: Graph) -> dict[Node, _Given]:
+    """A Pin's type reaches only as far as it clips nothing that the Pin itself does not."""
+    given: dict[Node, _Given] = {}
+    outputs = set(graph.outputs)
+
+    def inherit(node: Node, others: set[_Given | None]) -> None:
+        if len(others) == 1 and (only := others.pop()):
+            given[node] = only
+
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, Pin) and node.op.dtype:
+            given[node] = node.op.dtype, node.op.quant
+        elif node not in outputs:
+            inherit(node, {given.get(r) if moves(r) else None for r in graph.readers[node]})
+    for node in graph.nodes:
+        if moves(node) and node not in given and not isinstance(node.op, Pin | Input):
+            inherit(node, {given.get(x) for x in real_operands(node)})
+    return given

@@ -1,0 +1,91 @@
+"""Warnings about what calibration saw, each of which names the layer."""
+
+from collections.abc import Iterator
+
+import torch
+
+from tosaic.ir import Input, Node
+from tosaic.ops import Concat, Masked, Pin
+from tosaic.quantize.groups import real_operands
+from tosaic.quantize.planning import Plan
+from tosaic.quantize.statistics import Statistics
+
+_ENOUGH_SAMPLES = 8
+_FEWEST_STEPS = 8
+"""A part of a concatenation that spans fewer steps than this is as good as lost."""
+_MOST_SATURATED = 0.02
+_MOST_OF_A_KIND = 3
+
+
+def hazards(statistics: Statistics, plan: Plan) -> Iterator[str]:
+    given = all(group.quant for group in statistics.groups.values())
+    if statistics.count < _ENOUGH_SAMPLES and statistics.graph.inputs and not given:
+        yield (
+            f"calibration had only {statistics.count} sample{'s' * (statistics.count > 1)}, so "
+            "other inputs may pass the ranges that it found; give 16 or more"
+        )
+    for kind in (_joined, _saturated, _dead):
+        yield from list(dict.fromkeys(kind(statistics, plan)))[:_MOST_OF_A_KIND]
+
+
+def _described(node: Node) -> str:
+    if isinstance(node.op, Input):
+        return f"the input {node.op.name}"
+    return f"{node.origin} at `{node.origin.source}`" if node.origin.source else str(node.origin)
+
+
+def _joined(statistics: Statistics, plan: Plan) -> Iterator[str]:
+    for node, group in statistics.groups.items():
+        if not isinstance(node.op, Concat) or any(isinstance(n.op, Masked) for n in group.sources):
+            continue
+        spans = {}
+        for part in real_operands(node):
+            extent, gains = statistics.extents[part], plan.gains.get(part, 1.0)
+            stored = (extent.highs * gains).max() - (extent.lows * gains).min()
+            spans[extent.span] = stored.item() / plan.types[node].scale
+        varying = [span for span in spans if span[0] < span[1]]
+        narrow, wide = (pick(varying, key=spans.__getitem__, default=(0, 0)) for pick in (min, max))
+        if varying and spans[narrow] < min(_FEWEST_STEPS, spans[wide] / _FEWEST_STEPS):
+            leaves = not set(group.members).isdisjoint(statistics.graph.outputs)
+            fix = (
+                "split_outputs=True" if leaves else f'overrides={{"{node.origin.module}": "int16"}}'
+            )
+            yield (
+                f"{_described(node)} joins values from {narrow[0]:.3g} to {narrow[1]:.3g} with "
+                f"values from {wide[0]:.3g} to {wide[1]:.3g}, and one scale leaves the former "
+                f"{spans[narrow]:.1f} steps; use {fix}"
+            )
+
+
+def _saturated(statistics: Statistics, plan: Plan) -> Iterator[str]:
+    """Only a scale that was given can clip much: a chosen one clips what costs least."""
+    for node in statistics.groups:
+        if not (
+            isinstance(node.op, Pin) and node.op.quant and node.inputs[0] in statistics.extents
+        ):
+            continue
+        source, type = node.inputs[0], plan.types[node]
+        low, high = type.decode(torch.tensor([type.dtype.min, type.dtype.max])).tolist()
+        values = statistics.extents[source].glimpse
+        beyond = (values > high + type.scale) | (values < low - type.scale)
+        if (share := beyond.float().mean().item()) > _MOST_SATURATED:
+            yield (
+                f"{_described(source)} saturates: {share:.0%} of its values lie outside the "
+                f"range that it was given, {low:.3g} to {high:.3g}; give it a larger scale"
+            )
+
+
+def _dead(statistics: Statistics, plan: Plan) -> Iterator[str]:
+    """Names only the first of a chain of tensors that never varied."""
+    dead: set[Node] = set()
+    state = statistics.graph.inputs[len(statistics.graph.inputs) - statistics.state_count :]
+    for node in statistics.graph.nodes:
+        extent = statistics.extents.get(node)
+        if node.value is not None or (node.inputs and dead.issuperset(node.inputs)):
+            dead.add(node)
+        elif extent and extent.span == (0, 0) and not node.origin.wide and node not in state:
+            dead.add(node)
+            yield (
+                f"{_described(node)} was zero on every calibration sample, so its range is a "
+                "guess; calibrate on samples in which it varies"
+            )

@@ -1,0 +1,198 @@
+"""Each tensor's range: the one with the least error on samples that calibration did not see."""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from tosaic.ir import DType, Node, Quant, TensorType
+from tosaic.ops import Clamp, Gather, Masked, Table
+from tosaic.quantize.channels import Channels
+from tosaic.quantize.groups import Group, is_real, moves
+from tosaic.quantize.statistics import Statistics
+
+Span = tuple[float, float]
+EVERYTHING = (-math.inf, math.inf)
+
+_CLIP_COST = 8.0
+"""Clipping errs the same way in neighbouring values, so it costs this many times its square."""
+_TAIL = 12
+"""How many of the largest values show how fast a tail falls away."""
+_DEEPEST_CLIP = 2048
+_KNOTS = 513
+_HEADROOM = 2.0
+"""At 16 bits, a bit is better spent on values larger than any seen."""
+
+
+class Ranges:
+    def __init__(self, statistics: Statistics, channels: Channels) -> None:
+        self._channels = channels
+        self._graph, self._extents = statistics.graph, statistics.extents
+        self._groups, self._count = statistics.groups, statistics.count
+        self._outputs = set(self._graph.outputs)
+        self._curve = cache(self._tabulate)
+        self._grid = cache(self._find_grid)
+        self._possible: dict[Node, Span] = {}
+        for node in self._graph.nodes:
+            self._possible[node] = self._bounds(node)
+
+    def choose(
+        self, exits: Sequence[Node], dtype: DType, gains: dict[Node, Tensor], off_zero: bool = False
+    ) -> TensorType:
+        """One type for all of `exits`. With `off_zero`, its range may leave out zero."""
+        spans = [self._useful(node, dtype, gains) for node in exits]
+        low, high = _hull([*spans, *self._required(self._groups[exits[0]])])
+        if gains.keys().isdisjoint(exits) and (grid := self._grid(tuple(exits))):
+            seen = _hull([(0.0, 0.0), *(self._extents[node].span for node in exits)])
+            for span in (_hull([seen, (low, high)]), seen):
+                if parts := math.floor(grid / covering(span, dtype).scale * 1.001):
+                    return _starting_at(span[0], grid / parts, dtype)
+        if off_zero and dtype is DType.INT8 and 1e-3 < (high - low) / (max(high, -low) or 1) < 0.7:
+            return _starting_at(low, _tidy((high - low) / 255), dtype)
+        return covering((low, high), dtype)
+
+    def is_exact(self, group: Group, type: TensorType) -> bool:
+        parts = (self._grid(group.exits) or 0) / type.scale
+        return parts > 0.5 and abs(parts - round(parts)) < 1e-6
+
+    def _useful(self, node: Node, dtype: DType, gains: dict[Node, Tensor]) -> Span:
+        extent = self._extents[node]
+        if any(isinstance(x.op, Masked) for x in self._groups[node].sources):
+            return 0.0, 0.0  # Its extremes are the mask's: see `_required`.
+        lows, highs = (x * gains[node] if node in gains else x for x in (extent.lows, extent.highs))
+        low, high = (lows.min().item(), highs.max().item()) if node in gains else extent.span
+        if dtype is DType.INT8:
+            centre = 0.0 if low <= 0 <= high else (low + high) / 2
+            # Raising the top by d adds this × 2d to the summed squares of the rounding errors.
+            budget = extent.rows * extent.depth * (high - low) / (12 * 255**2) / _CLIP_COST
+            room = 1 + 0.5 / self._count**2
+            low = centre - room * _reach(centre - lows, budget)
+            high = centre + room * _reach(highs - centre, budget)
+        else:
+            low, high = _HEADROOM * min(low, 0.0), _HEADROOM * max(high, 0.0)
+        span = _within((low, high), self._possible[node])
+        return span if node in gains else _within(span, self._visible(node, dtype))
+
+    def _required(self, group: Group) -> Iterable[Span]:
+        for node in group.members:
+            if isinstance(node.op, Masked):
+                low, high = self._far(node.inputs[1])
+                yield low - Masked.MARGIN, high
+            elif isinstance(node.op, Gather) and node.inputs[0].value is not None:
+                yield self._possible[node]  # Calibration meets few of an embedding's rows.
+
+    def _far(self, node: Node) -> Span:
+        """More than a tensor is likely ever to span."""
+        if node not in self._extents:
+            return self._possible[node]
+        low, high = self._extents[node].span
+        return _within((_HEADROOM * min(low, 0), _HEADROOM * max(high, 0)), self._possible[node])
+
+    def _bounds(self, node: Node) -> Span:
+        """What a node cannot leave, whatever the model is given."""
+        if node.dtype is DType.BOOL:
+            return 0.0, 1.0
+        if node.value is not None:
+            return float(node.value.min()), float(node.value.max())
+        if isinstance(node.op, Table) and node not in self._channels.classes:
+            y = self._curve(node)[1]
+            return y.min().item(), y.max().item()
+        if not (is_real(node) and moves(node)):
+            return EVERYTHING
+        span = _hull(self._possible[x] for x in node.inputs if x.dtype is DType.FLOAT32)
+        return _within(span, (node.op.low, node.op.high)) if isinstance(node.op, Clamp) else span
+
+    def _tabulate(self, table: Node) -> tuple[Tensor, Tensor]:
+        """A table's operands and results: on an even grid, and then at values that it met."""
+        source = table.inputs[0]
+        if source not in self._extents:
+            return (x := torch.tensor([False, True])), table.op.evaluate(x)
+        extent = self._extents[source]
+        met = torch.cat([extent.glimpse, torch.tensor(extent.span)])
+        x = torch.cat([torch.linspace(*self._far(source), _KNOTS), met])
+        return x, table.op.evaluate(x).nan_to_num(0.0, math.inf, -math.inf)
+
+    def _visible(self, node: Node, dtype: DType) -> Span:
+        """Beyond this, all that read a tensor are tables that have levelled off."""
+        readers = self._graph.readers[node]
+        if node in self._outputs or {type(reader.op) for reader in readers} != {Table}:
+            return EVERYTHING
+        return _hull(self._responsive(table, dtype) for table in readers)
+
+    def _responsive(self, table: Node, dtype: DType) -> Span:
+        x, y = self._curve(table)
+        met, y = y[_KNOTS:], y[:_KNOTS]
+        bits = 16 if table.origin.wide else dtype.bits
+        tolerance = (met.max() - met.min()) / 2**bits / 3
+        above, below = (~((y - end).abs() <= tolerance) for end in (y[0], y[-1]))
+        if not (above.any() and below.any()):
+            return EVERYTHING
+        first, last = int(above.nonzero()[0]), int(below.nonzero()[-1])
+        return x[max(first - 1, 0)].item(), x[min(last + 1, _KNOTS - 1)].item()
+
+    def _find_grid(self, exits: tuple[Node, ...]) -> float | None:
+        extents = [self._extents[node] for node in exits]
+        if not _common_step(extents[0].glimpse):
+            return None
+        seen = [x.flatten() for e in extents for x in (e.glimpse, e.lows, e.highs)]
+        return _common_step(torch.cat(seen))
+
+
+def _common_step(values: Tensor) -> float | None:
+    """The step of which every value is a whole multiple, as in masks, counts and pixels."""
+    levels = torch.cat([values, torch.zeros(1)]).unique()
+    top = levels.abs().max().item()
+    if not top or (top < 1 << 15 and torch.equal(levels, levels.round())):
+        return 1.0
+    count = round(top / levels.diff().min().item())
+    if count > 255:
+        return None
+    steps = levels * (count / top)
+    return top / count if (steps - steps.round()).abs().max() < 0.01 else None
+
+
+def _reach(values: Tensor, budget: float) -> float:
+    """Where clipping a tail starts to cost more than a wider range would.
+
+    That is read from the values themselves and, where they are too few to show it, from a
+    Gaussian tail fitted to the largest.
+    """
+    top = values.flatten().topk(min(values.numel(), _DEEPEST_CLIP)).values.clamp(min=0).double()
+    seen = ((top.cumsum(0) - budget) / torch.arange(1, len(top) + 1)).max().item()
+    count = min(_TAIL, len(top) // 2)
+    squares = top[: count + 1].square().tolist()
+    decay = sum(squares[:-1]) / count - squares[-1] if count else 0.0
+    if decay <= 0 or budget <= 0:
+        return top[0].item() if budget <= 0 else max(seen, 0.0)
+    excess = count * decay / (2 * math.sqrt(squares[0]))
+    return max(seen, math.sqrt(max(squares[-1] + decay * math.log(excess / budget), 0.0)))
+
+
+def covering(span: Span, dtype: DType) -> TensorType:
+    """The finest type that holds a span, and zero."""
+    low, high = _hull([span, (0.0, 0.0)])
+    scale = (high - low) / 255 if dtype is DType.INT8 else max(high, -low) / dtype.max
+    return _starting_at(low, _tidy(scale or 1 / dtype.max), dtype)
+
+
+def _starting_at(low: float, scale: float, dtype: DType) -> TensorType:
+    """Only 8-bit types have a zero point."""
+    zero_point = round(-low / scale) - 128
+    return TensorType((), dtype, Quant(scale, zero_point if dtype is DType.INT8 else 0))
+
+
+def _tidy(scale: float) -> float:
+    """Five digits read well, and hide the last bits, which differ between machines."""
+    return float(f"{max(scale, 1e-30):.5g}")
+
+
+def _hull(spans: Iterable[Span]) -> Span:
+    lows, highs = zip(*spans, strict=True)
+    return min(lows), max(highs)
+
+
+def _within(span: Span, bounds: Span) -> Span:
+    low, high = (min(max(end, bounds[0]), bounds[1]) for end in span)
+    return low, high

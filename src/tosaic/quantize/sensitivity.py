@@ -1,0 +1,182 @@
+"""How much an error in each tensor, and in each layer's weights, matters to the outputs.
+
+A probe sends random signs back from the outputs. The square of the gradient that arrives is, on
+average, the outputs' squared error for a unit of noise there. Each output counts in proportion to
+its own signal, so noise times effect is a noise-to-signal ratio.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from tosaic.ir import Graph, Node, evaluate, rebuild
+from tosaic.ops import Conv, FakeQuant, Pin, Table
+from tosaic.quantize.groups import distinct, is_real, real_operands
+from tosaic.quantize.statistics import Sample, Statistics
+
+
+@dataclass(frozen=True)
+class WeightEffect:
+    rows: Tensor
+    """For each output channel, once the bias has taken up the mean error."""
+    columns: Tensor
+    """Each input channel's share of it all."""
+    correlation: tuple[float, float]
+    """How alike the effects of neighbouring taps are: down the kernel, and across it."""
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    effects: dict[Node, Tensor]
+    """For each channel of each tensor that rounds, summed over its positions."""
+    powers: dict[Node, Tensor]
+    """The mean squares of the same channels."""
+    weights: dict[Conv, WeightEffect]
+
+
+def layers(graph: Graph) -> dict[Conv, list[Node]]:
+    """The convolutions whose weights are ours to round, each with the nodes that apply it."""
+    uses = defaultdict(list)
+    for node in graph.nodes:
+        if isinstance(node.op, Conv) and node.op.weight_scale is None and is_real(node.inputs[0]):
+            uses[node.op].append(node)
+    return dict(uses)
+
+
+def input_means(statistics: Statistics, uses: list[Node]) -> Tensor:
+    """Drawn towards zero where there are too few rows to trust."""
+    extents = [statistics.extents[node.inputs[0]] for node in uses]
+    total = torch.stack([extent.total for extent in extents]).sum(0)
+    rows = sum(extent.rows for extent in extents)
+    return total / rows * min(rows / 4, 1)
+
+
+def along_inputs(conv: Conv, values: Tensor) -> Tensor:
+    """One value for each input channel, shaped to meet the weights."""
+    return values.reshape(-1, 1, 1, 1) if conv.depthwise else values
+
+
+def probe(statistics: Statistics, count: int) -> Sensitivity:
+    prober = _Prober(statistics)
+    samples = statistics.few(count)
+    for i in range(count):
+        prober.send(samples[i % len(samples)])
+    return prober.result(count)
+
+
+class _Prober:
+    def __init__(self, statistics: Statistics) -> None:
+        graph = statistics.graph
+        self._generator = torch.Generator().manual_seed(0)
+        self._means = {c: input_means(statistics, uses) for c, uses in layers(graph).items()}
+        self._learners = {
+            conv: replace(conv, weight=_leaf(conv.weight), bias=_leaf(conv.bias))
+            for conv in self._means
+        }
+        self._originals: dict[Node, Node] = {}
+        self._graph = rebuild(graph, self._differentiable)
+        self._ends = _ends(statistics)
+        self._tabled = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Table)}
+        sources = [node for group in distinct(statistics.groups) for node in group.sources]
+        self._effects = {node: torch.zeros(node.shape[-1:] or 1) for node in sources}
+        self._powers = dict(self._effects)
+        self._peaks = {conv: conv.weight.flatten(1).abs().amax(1).square() for conv in self._means}
+        self._sums: dict[Conv, list[Tensor]] = {}
+
+    def _differentiable(self, node: Node, inputs: tuple[Node, ...]) -> Node:
+        op = self._learners.get(node.op, node.op) if isinstance(node.op, Conv) else node.op
+        op = Pin(op.dtype, op.quant) if isinstance(op, FakeQuant) else op
+        twin = Node(op, inputs, node.type, node.origin)
+        self._originals[twin] = node
+        return twin
+
+    def send(self, sample: Sample) -> None:
+        values: dict[Node, Tensor] = {}
+
+        def watch(twin: Node, value: Tensor) -> Tensor:
+            node = self._originals[twin]
+            if value.is_inference():
+                value = value.clone()
+            if is_real(node):
+                value = values[node] = value if value.requires_grad else _leaf(value)
+                if node in self._tabled:  # A pole's slope must not spread.
+                    value.register_hook(lambda slope: slope.nan_to_num(0, 0, 0))
+            return value
+
+        with torch.enable_grad():
+            evaluate(self._graph, sample, watch)
+        if not self._ends:
+            return
+        seeds = [self._signs(node) * weight for node, weight in self._ends.items()]
+        wanted = [values[node] for node in self._effects]
+        wanted += [x for conv in self._learners.values() for x in (conv.weight, conv.bias)]
+        ends = [values[node] for node in self._ends]
+        slopes = iter(torch.autograd.grad(ends, wanted, seeds, materialize_grads=True))
+        for node, effect in self._effects.items():
+            value, depth = values[node].detach(), len(effect)
+            self._effects[node] = effect + next(slopes).reshape(-1, depth).square().sum(0)
+            self._powers[node] = self._powers[node] + value.reshape(-1, depth).square().mean(0)
+        for conv in self._learners:
+            self._add_weight_slopes(conv, next(slopes), next(slopes))
+
+    def _signs(self, node: Node) -> Tensor:
+        return torch.randint(2, node.shape, generator=self._generator, dtype=torch.float32) * 2 - 1
+
+    def _add_weight_slopes(self, conv: Conv, slope: Tensor, bias_slope: Tensor) -> None:
+        means = along_inputs(conv, self._means[conv])
+        slope = torch.addcmul(slope, bias_slope[:, None, None, None], means, value=-1)
+        squares = slope.square().sum((1, 2))
+        alike = torch.stack([_neighbours(slope, axis) for axis in (1, 2)])
+        sums = [squares.sum(1), self._peaks[conv] @ squares, alike]
+        before = self._sums.get(conv, [0, 0, 0])
+        self._sums[conv] = [a + b for a, b in zip(sums, before, strict=True)]
+
+    def result(self, count: int) -> Sensitivity:
+        weights = {}
+        for conv, sums in self._sums.items():
+            rows, columns, alike = (x.nan_to_num(0, 0, 0) for x in sums)
+            down, across = (alike / (rows.sum() + 1e-30)).clamp(-0.95, 0.95).tolist()
+            shares = columns / (columns.sum() + 1e-30)
+            weights[conv] = WeightEffect(rows / count, shares, (down, across))
+        effects, powers = (
+            {node: total.nan_to_num(0, 0, 0) / count for node, total in totals.items()}
+            for totals in (self._effects, self._powers)
+        )
+        return Sensitivity(effects, powers, weights)
+
+
+def _leaf(x: Tensor) -> Tensor:
+    x = x.clone() if x.is_inference() else x.detach()
+    return x.flatten().view(x.shape).requires_grad_()  # Odd strides upset a convolution's slope.
+
+
+def _neighbours(slope: Tensor, axis: int) -> Tensor:
+    """The sum of each slope times the next, as if the last had a next one too."""
+    pairs = slope.shape[axis] - 1
+    if not pairs:
+        return torch.zeros(())
+    return (slope.narrow(axis, 0, pairs) * slope.narrow(axis, 1, pairs)).sum() * (1 + 1 / pairs)
+
+
+def _ends(statistics: Statistics) -> dict[Node, float]:
+    """Where probes start, each with its weight.
+
+    No slope passes a decision, such as an argmax or a staircase, so what it reads counts as an
+    output too.
+    """
+    graph = statistics.graph
+    ends = [node for node in graph.outputs if is_real(node)]
+    for node in graph.nodes:
+        if not is_real(node) or _is_staircase(node, statistics):
+            ends += real_operands(node)
+    energies = {node: statistics.extents[node].power * node.size for node in ends}
+    return {node: energy**-0.5 for node, energy in energies.items() if energy > 1e-30}
+
+
+def _is_staircase(node: Node, statistics: Statistics) -> bool:
+    if not (isinstance(node.op, Table) and is_real(node.inputs[0])):
+        return False
+    x = torch.linspace(*statistics.extents[node.inputs[0]].span, 64)
+    return bool((node.op.evaluate(x) == node.op.evaluate(x * 1.001)).float().mean() > 0.9)

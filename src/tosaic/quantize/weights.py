@@ -1,0 +1,92 @@
+"""Rounding a layer's weights."""
+
+import math
+import zlib
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from tosaic.errors import InvalidInput
+
+Rounder = Callable[[Tensor], Tensor]
+"""From one tap's weights[O, I], in steps, to whole numbers."""
+
+
+def exact_steps(rows: Tensor) -> Tensor | None:
+    """Steps that hold every row exactly, as for averages, blends and selections."""
+    for some in (rows[:1, :64], rows):  # Learned weights fail at a glance.
+        sizes = some.abs()
+        steps = sizes.where(sizes > 0, math.inf).amin(1, keepdim=True).nan_to_num(posinf=0)
+        counts = (sizes / steps).nan_to_num(0)
+        if counts.max() > 127.5 or (counts - counts.round()).abs().max() > 1e-3:
+            return None
+    return steps.flatten() / (127 // counts.amax(1).round().clamp(min=1))
+
+
+class Rows:
+    """The sizes of each output's weights, from which its step follows."""
+
+    def __init__(self, weight: Tensor) -> None:
+        rows = weight.flatten(1)
+        self.peaks = torch.maximum(rows.amax(1), -rows.amin(1))
+        self.rms = torch.linalg.vector_norm(rows, dim=1) / math.sqrt(rows.shape[1])
+        self.exact = exact_steps(rows)
+
+    def steps(self, bits: int, rms_steps: float | None) -> Tensor:
+        """Rows have alike spreads of whole numbers, since Vela encodes them together."""
+        top = 2 ** (min(bits, 8) - 1) - 1
+        if self.exact is not None and bits >= 8:
+            return self.exact
+        if bits < 8:  # So few steps are better spent on the bulk than on the largest weight.
+            return torch.minimum(self.peaks, 3.5 * self.rms).maximum(self.peaks / 2) / top
+        if rms_steps is None:
+            return self.peaks / top
+        return self.peaks / (rms_steps * self.peaks / self.rms).nan_to_num(1).round().clamp(1, top)
+
+
+def rounded(
+    weight: Tensor, bits: int, carry: tuple[float, float], rounder: Rounder = torch.round
+) -> Tensor:
+    """Whole numbers for weight[O, H, W, I], which is in steps.
+
+    Neighbouring pixels are alike, so each tap takes over `carry` of the errors of the taps above
+    and before it, and the errors cancel. Zeros stay zeros, which cost no flash.
+    """
+    top, (down, across) = 2 ** (min(bits, 8) - 1) - 1, carry
+    result = torch.empty_like(weight)
+    errors: dict[tuple[int, int], Tensor] = {}
+    for i, j in product(*map(range, weight.shape[1:3])):
+        wanted = tap = weight[:, i, j]
+        for at, share in {
+            (i - 1, j): down,
+            (i, j - 1): across,
+            (i - 1, j - 1): -down * across,
+        }.items():
+            if share and at in errors:
+                wanted = wanted + errors[at] * share
+        result[:, i, j] = whole = (rounder(wanted) * (tap != 0)).clamp_(-top, top)
+        if down or across:
+            errors[i, j] = wanted - whole
+            errors.pop((i - 1, j - 1), None)
+    return result
+
+
+def noise_left(kernel: tuple[int, ...], carry: tuple[float, float]) -> float:
+    """The share of the noise that carrying errors from tap to tap leaves."""
+    return math.prod(1 - c * c * (1 - 1 / taps) for taps, c in zip(kernel, carry, strict=True))
+
+
+def nudges(plain: Tensor, better: Tensor) -> str:
+    """The differences between two roundings, as text."""
+    return b64encode(zlib.compress((better - plain).to(torch.int8).numpy().tobytes())).decode()
+
+
+def nudged(plain: Tensor, text: str) -> Tensor:
+    try:
+        differences = zlib.decompressobj().decompress(b64decode(text), plain.numel())
+        return plain + torch.frombuffer(bytearray(differences), dtype=torch.int8).view_as(plain)
+    except (RuntimeError, TypeError, ValueError, zlib.error):
+        raise InvalidInput("the recipe's nudges are damaged", "compile again") from None

@@ -1,0 +1,54 @@
+"""Which tensors must have 16 bits, and which may."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tosaic.ir import DType, Graph, Node
+from tosaic.ops import Masked, MatMul, Pointwise, Table
+from tosaic.quantize.groups import Group, distinct, moves, partition, real_operands
+from tosaic.quantize.settings import Settings
+
+
+@dataclass(frozen=True)
+class Widths:
+    wide: frozenset[Group]
+    optional: list[list[Group]]
+    """Sets of 8-bit groups, each of which is best widened all at once."""
+    narrow_ports: frozenset[Group]
+    """The groups whose ports have 8 bits, even if the rest has 16."""
+
+
+def find_widths(
+    graph: Graph, groups: dict[Node, Group], asked: dict[Node, DType], settings: Settings
+) -> Widths:
+    wide, free, narrow_ports = set(), [], set()
+    for group in distinct(groups):
+        readers = [reader for node in group.exits for reader in graph.readers[node]]
+        wishes = {asked.get(node) for node in (*group.members, *readers)}
+        wish = next((dtype for dtype in (DType.INT16, DType.INT8) if dtype in wishes), None)
+        dtype = group.dtype or wish or settings.precision
+        inside = readers and any(node.origin.wide and not moves(node) for node in group.sources)
+        masked = any(isinstance(node.op, Masked) for node in group.sources)
+        kept = group.is_port and dtype is DType.INT8 and not settings.widen_ports
+        if kept:
+            narrow_ports.add(group)
+        if dtype is DType.INT16 or masked or (inside and not group.dtype):
+            wide.add(group)
+        elif not (group.dtype or wish or kept):
+            free.append(group)
+
+    # Vela fuses the rescaling of operands only if they have one width.
+    operands = [(groups[a], groups[b]) for a, b in _operand_pairs(graph)]
+    for fellows in partition([*wide, *free], operands):
+        if not wide.isdisjoint(fellows):
+            wide.update(fellows)
+    tables = [n for n in groups if isinstance(n.op, Table) and n.inputs[0] in groups]
+    ties = [*operands, *((groups[table], groups[table.inputs[0]]) for table in tables)]
+    optional = partition((group for group in free if group not in wide), ties)
+    return Widths(frozenset(wide), optional, frozenset(narrow_ports))
+
+
+def _operand_pairs(graph: Graph) -> Iterator[tuple[Node, Node]]:
+    for node in graph.nodes:
+        if isinstance(node.op, Pointwise | MatMul) and len(pair := real_operands(node)) == 2:
+            yield pair[0], pair[1]
