@@ -1,14 +1,10 @@
 """The stages of a compile, in order."""
 
 import warnings
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
-
-from tosaic import quantize
-from tosaic.errors import InvalidInput, TosaicWarning
+from tosaic.errors import TosaicWarning
 from tosaic.frontend import Imported
 from tosaic.pipeline.accuracy import give_types
 from tosaic.pipeline.options import Options
