@@ -7,7 +7,7 @@ import warnings
 import torch
 
 from fuzz.script import SAMPLES, Model, Script, draw
-from fuzz.steps import STEPS
+from fuzz.steps import STEPS, concatenate, index
 
 MAX_ELEMENTS = 1500
 MAX_MAGNITUDE = 500
@@ -32,6 +32,10 @@ class Builder(random.Random):
         super().__init__(seed)
         self.model, self.lines, self.tensors = Model(), {}, []
         self.values = [{} for _ in range(SAMPLES)]
+        # Each program favours a few steps, so that rare ones meet each other too.
+        self.weights = {step: step.weight for step in STEPS}
+        for step in self.sample(STEPS, 4) + self.sample([index, concatenate], self.pick(0, 1, 2)):
+            self.weights[step] = 25
 
     def pick(self, *options):
         return self.choice(options)
@@ -97,7 +101,7 @@ class Builder(random.Random):
         """Tries to add a line, most often on the newest value."""
         x = self.tensors[-1] if self.random() < 0.65 else self.choice(self.tensors)
         steps = [step for step in STEPS if x.kind in step.kinds and x.rank in step.ranks]
-        (step,) = self.choices(steps, [step.weight for step in steps])
+        (step,) = self.choices(steps, [self.weights[step] for step in steps])
         before = len(self.tensors)
         text = step(self, x)
         try:

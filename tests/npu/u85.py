@@ -72,22 +72,19 @@ class U85(Machine):
         return super().load(port, shape)
 
     def dma_start(self, _):
-        axes, indexed = self.field("DMA0_SRC_REGION", 9, 2), self.field("DMA0_SRC_REGION", 11)
-        assert axes < 2
-        rows = range(self["DMA0_SIZE0"] if axes else 1)
-        picks = rows
-        if indexed:
-            picks = self.bytes(self["DMA0_IDX_REGION"], self["DMA0_IDX"], 4 * len(rows)).view("i4")
-        for pair in zip(picks, rows, strict=True):
-            source, sink = (
-                self.bytes(
-                    self.dma_region(f"{end}_REGION"),
-                    self[end] + int(row) * self[f"{end}_STRIDE0"],
-                    self["DMA0_LEN"],
-                )
-                for end, row in zip(("DMA0_SRC", "DMA0_DST"), pair, strict=True)
-            )
-            sink[:] = source
+        axes = self.field("DMA0_SRC_REGION", 9, 2)
+        planes, rows = (self[f"DMA0_SIZE{i}"] if axes > i else 1 for i in (1, 0))
+        picks = np.tile(np.arange(rows), (planes, 1))
+        if self.field("DMA0_SRC_REGION", 11):
+            raw = self.bytes(self["DMA0_IDX_REGION"], self["DMA0_IDX"], 4 * picks.size)
+            picks = raw.view("i4").reshape(picks.shape)
+
+        def row_of(end, plane, row):
+            start = self[end] + plane * self[f"{end}_STRIDE1"] + row * self[f"{end}_STRIDE0"]
+            return self.bytes(self.dma_region(f"{end}_REGION"), start, self["DMA0_LEN"])
+
+        for (plane, row), pick in np.ndenumerate(picks):
+            row_of("DMA0_DST", plane, row)[:] = row_of("DMA0_SRC", plane, int(pick))
 
     def weights(self, shape, depthwise):
         cores, result = min(max(self.macs // 256, 1), 4), 0

@@ -1,5 +1,6 @@
 """A convolution with stored weights as TOSA nodes, in the form that the NPU runs fastest."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,7 @@ from tosaic.ops.lowering import Lowering, copied, is_port, joined, rescale, resh
 from tosaic.targets import EthosU, costs
 from tosaic.tosa.op import accumulator
 
+_BAND_BYTES = 1 << 15
 _THIN_INPUT = 32
 """Up to this depth, the multipliers wait for the output unit, so a second tap costs nothing."""
 
@@ -23,13 +25,16 @@ class _Form:
     """Every form gives the same bits."""
 
     pixels: int = 0
-    """If not 0, the stride is packed into the input's channels, and so many results side by side."""
+    """If not 0, so many results lie side by side, and the stride is packed into the channels."""
     staged: bool = False
     """Whether a port is copied into SRAM first, in whole bursts, rather than read in thin ones."""
     group: int = 0
     """If not 0, each operation computes only so many channels, and so more pixels at a time."""
-    windowed: bool = False
-    """Whether a tap of zeros is added, which has the same effect and leaves stripes possible."""
+    zeros: int = 0
+    """Taps of zeros on the right. With one, Vela takes more pixels at a time too, even in stripes.
+
+    They also stretch the last window to the image's edge, where slicing would rule out bricks.
+    """
 
 
 @dataclass(frozen=True)
@@ -45,8 +50,9 @@ class Kernel:
 
     @staticmethod
     def of_integers(weight: Tensor, depthwise: bool = False) -> "Kernel":
-        count = len(weight)
-        return Kernel(weight.char(), torch.ones(count), torch.zeros(count), depthwise=depthwise)
+        """Doubled, since Vela moves a RESCALE by exactly 1 into the reader, even of 48 bits."""
+        halves, zeros = torch.full((len(weight),), 0.5), torch.zeros(len(weight))
+        return Kernel(2 * weight.char(), halves, zeros, depthwise=depthwise)
 
     @property
     def pointwise(self) -> bool:
@@ -64,11 +70,30 @@ class Kernel:
             key = (x.shape, x.dtype, self.weight.shape, kernel.window, is_port(x), b.shares_input)
             form = b.choose(key, options)
         if form.staged:
-            x = reshaped(copied(reshaped(x, (1, 1, x.size // 16, 16))), x.shape)
-        kernel, x = kernel._reshaped(x, form)
+            bands = (band._apply(b, out, rows, form) for band, rows in kernel._staged_bands(x))
+            return reshaped(joined(list(bands), 1), out.shape)
+        return reshaped(kernel._apply(b, out, x, form), out.shape)
+
+    def _apply(self, b: Lowering, out: TensorType, x: Node, form: _Form) -> Node:
+        kernel, x = self._reshaped(x, form)
         step = form.group or len(kernel.weight)
         groups = (slice(first, first + step) for first in range(0, len(kernel.weight), step))
-        return reshaped(joined([kernel._emit(b, out, x, rows) for rows in groups], 3), out.shape)
+        return joined([kernel._emit(b, out, x, rows) for rows in groups], 3)
+
+    def _staged_bands(self, x: Node) -> Iterator[tuple["Kernel", Node]]:
+        """Copies of some rows at a time, so that an image of any size takes little SRAM."""
+        batch, height, *_ = x.shape
+        count = self.window.counts(x.shape, self.weight.shape[1:3])[0]
+        step = math.ceil(count / math.ceil(x.type.bytes / _BAND_BYTES))
+        whole = _in_whole_bursts(x)
+        for first in range(0, count, step):
+            top = first * self.window.stride[0] - self.window.pad[0]
+            bottom = top + (min(step, count - first) - 1) * self.window.stride[0]
+            bottom += self.window.span(0, self.weight.shape[1])
+            rows = copied(sliced(whole, 1, max(top, 0), min(bottom, height)))
+            pad = (max(-top, 0), max(bottom - height, 0), *self.window.pad[2:])
+            kernel = replace(self, window=replace(self.window, pad=pad))
+            yield kernel, reshaped(rows, (batch, rows.shape[1], *x.shape[2:]))
 
     def _forms(self, npu: EthosU, x: Node) -> Iterator[_Form]:
         outputs, _, _, inputs = self.weight.shape
@@ -80,19 +105,24 @@ class Kernel:
                 packed = pixels * self.window.stride[1]
                 folds += [pixels] * (packed > 1 and x.shape[2] % packed == 0 == width % pixels)
         yield from map(_Form, folds)
-        if is_port(x) and npu.dedicated_sram and not x.size % 16:
-            if costs.stays_in_sram(npu, 2 * x.type.bytes):
-                yield from (_Form(pixels, staged=True) for pixels in folds)
-        if self.pointwise and not self.depthwise and outputs > costs.FULL_DEPTH:
-            if room and height * width > 64:
-                yield from (_Form(group=n) for n in (16, 32) if n < outputs <= 36 * n)
-            if inputs <= _THIN_INPUT and height * width > 64:
-                yield _Form(windowed=True)
+        if is_port(x) and npu.dedicated_sram and x.shape[0] == 1:
+            yield from (_Form(pixels, staged=True) for pixels in folds)
+        deep = outputs > costs.FULL_DEPTH and height * width > 64
+        if self.pointwise and not self.depthwise and deep:
+            yield from (_Form(group=n) for n in (16, 32) if room and n < outputs <= 36 * n)
+            yield from [_Form(zeros=1)] * (inputs <= _THIN_INPUT)
+        if self._unread_columns(x) and self.window.dilation[1] == 1:
+            yield _Form(zeros=self._unread_columns(x))
+
+    def _unread_columns(self, x: Node) -> int:
+        return x.shape[2] - self.window.fitted(x, self.weight.shape[1:3])[0].shape[2]
 
     def _reshaped(self, x: Node, form: _Form) -> tuple["Kernel", Node]:
-        if form.windowed:
-            weight = F.pad(self.weight, (0, 0, 0, 1))
-            return replace(self, weight=weight, window=Window(pad=(0, 0, 0, 1))), x
+        if form.zeros:
+            window = replace(
+                self.window, pad=(*self.window.pad[:3], self.window.pad[3] + form.zeros)
+            )
+            return replace(self, weight=F.pad(self.weight, (0, 0, 0, form.zeros)), window=window), x
         if not form.pixels:
             return self, x
         packed, scales = form.pixels * self.window.stride[1], self.scales.repeat(form.pixels)
@@ -109,7 +139,10 @@ class Kernel:
     def _cycles(self, b: Lowering, npu: EthosU, x: Node, form: _Form) -> float:
         kernel, image = self._reshaped(x, form)
         outputs, rows, taps, inputs = kernel.weight.shape
-        in_rows = isinstance(image.op, tosa.Reshape) or is_port(x)
+        in_rows = isinstance(image.op, tosa.Reshape) or kernel._unread_columns(image) > 0
+        source: costs.Place = "rows" if in_rows or form.staged else "bricks"
+        # A large tensor may well end up in the arena, and any other reader then suffers too.
+        spills = kernel._unread_columns(image) and not costs.stays_in_sram(npu, 8 * x.type.bytes)
         work = costs.Convolution(
             *kernel.window.counts(image.shape, (rows, taps)),
             outputs=form.group or outputs,
@@ -117,12 +150,12 @@ class Kernel:
             inputs=0 if self.depthwise else inputs,
             bytes_each=x.dtype.bits // 8,
             input_bytes=x.type.bytes,
-            source="port" if is_port(x) and not form.staged else "rows" if in_rows else "bricks",
+            source="arena" if (is_port(x) or spills) and not form.staged else source,
             destination="rows" if form.pixels > 1 else "bricks",
         )
         cycles = (work.cycles(npu) + costs.OPERATION * bool(form.group)) * outputs / work.outputs
         if form.staged:
-            cycles += costs.staging(npu, x.type.bytes)
+            cycles += costs.staging(npu, x.type.bytes, _in_whole_bursts(x).shape[3])
         elif form.pixels and b.shares_input:
             cycles += costs.element_wise(npu, x.size)
         # Each departure from the plain form costs memory or flash, so it must earn its place.
@@ -143,3 +176,9 @@ class Kernel:
             return result
         factors = (step / out.scale).tolist()
         return rescale(result, factors[:1] if len(set(factors)) == 1 else factors, out)
+
+
+def _in_whole_bursts(x: Node) -> Node:
+    """The NPU reads across pixels only if each is exactly one brick deep."""
+    row, brick = x.shape[2] * x.shape[3], costs.FULL_DEPTH * 8 // x.dtype.bits
+    return x if row % brick else reshaped(x, (*x.shape[:2], row // brick, brick))

@@ -113,11 +113,16 @@ def at_16_bits(x: Node) -> Node:
 
 def copied(x: Node) -> Node:
     """The larger of `x` and the lowest value: the NPU copies twice as fast so as any other way."""
+    if x.dtype is DType.INT32:
+        return tosa.Elementwise("ADD")(x, constant(torch.zeros((1,) * x.rank), x.dtype))
     lowest = constant(torch.full((1,) * x.rank, x.dtype.min), x.dtype)
-    same = split_scale([1.0], 32)
-    operands = (tosa.Rescale(DType.INT32, *same, 0, 0)(operand) for operand in (x, lowest))
-    larger = tosa.Elementwise("MAXIMUM")(*operands)
-    return tosa.Rescale(x.dtype, *same, 0, 0)(larger).typed(x.type)
+    larger = tosa.Elementwise("MAXIMUM")(unscaled(x, DType.INT32), unscaled(lowest, DType.INT32))
+    return unscaled(larger, x.dtype).typed(x.type)
+
+
+def unscaled(x: Node, dtype: DType, zero_point: int = 0) -> Node:
+    """The stored values, less `zero_point`, in another element type."""
+    return tosa.Rescale(dtype, *split_scale([1.0], 32), zero_point, 0)(x)
 
 
 def is_port(x: Node) -> bool:

@@ -19,6 +19,7 @@ from tosaic.ir import (
 from tosaic.ops import Lowering, SemanticOp
 from tosaic.ops.lowering import reshaped
 from tosaic.passes import copies
+from tosaic.passes.vela_faults import avoid_vela_faults
 from tosaic.targets import EthosU
 
 
@@ -51,7 +52,7 @@ def lower(graph: Graph, b: Lowering) -> Graph:
     )
     if isinstance(b.target, EthosU):
         rules = [rule.given(b.target) for rule in copies.RULES]
-        plain = rewrite_graph(plain, rules, share=lambda op: False)
+        plain = avoid_vela_faults(rewrite_graph(plain, rules, share=lambda op: False), b.target)
     return verify(_with_ports_of(typed, _with_own_outputs(plain)), tosa.TosaOp, "lowering")
 
 
@@ -87,28 +88,8 @@ def _with_own_outputs(graph: Graph) -> Graph:
     outputs: list[Node] = []
     for y in graph.outputs:
         with located(y.origin):
-            if _vela_would_lose(graph, y):
-                y = tosa.Slice((0,) * y.rank, y.shape)(y)
             outputs.append(tosa.Identity()(y) if not y.inputs or y in outputs else y)
     return Graph(graph.inputs, tuple(outputs))
-
-
-def _vela_would_lose(graph: Graph, y: Node) -> bool:
-    """Vela merges transposes, and the one inside a MATMUL, without regard to outputs on the way.
-
-    A key cache meets this. A whole slice is a copy that Vela keeps.
-    """
-    while isinstance(y.op, tosa.Reshape):
-        y = y.inputs[0]
-    readers = [r for x in graph.readers[y] for r in _through_reshape(graph, x)]
-    merging = tosa.Transpose | tosa.MatMul if isinstance(y.op, tosa.Transpose) else tosa.Transpose
-    return not isinstance(y.op, Input | tosa.Concat) and any(
-        isinstance(reader.op, merging) for reader in readers
-    )
-
-
-def _through_reshape(graph: Graph, reader: Node) -> list[Node]:
-    return graph.readers[reader] if isinstance(reader.op, tosa.Reshape) else [reader]
 
 
 @rewrite(tosa.Reshape, tosa.Transpose, tosa.Slice, tosa.Tile, tosa.Cast)

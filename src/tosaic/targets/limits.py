@@ -31,6 +31,18 @@ def selects_by_product(target: Target, x: TensorType) -> bool:
     return bool(target.family) and x.dtype.bits <= 16 and x.shape[-1] <= _MAX_SELECTED_DEPTH
 
 
+def adder_scales(low: float, high: float, bits: int) -> bool:
+    """Ethos-U55 multiplies both terms by one 16-bit number, or shifts the larger by a fixed count.
+
+    Vela also fuses two unequal 16-bit numbers, and then applies the fixed shift all the same.
+    """
+    return (
+        high.is_integer() and high < 2**15
+        if low == high
+        else high == 2 ** (19 if bits == 8 else 14)
+    )
+
+
 def multiplies_matrices(target: Target, bits: int) -> bool:
     """Ethos-U55 has no MATMUL, and Vela emulates only the 8-bit one."""
     return not is_small_npu(target) or bits == 8

@@ -1,0 +1,184 @@
+"""Forms that Vela 5.2 accepts and then gets wrong, rewritten into forms that it gets right.
+
+Every rewrite keeps the bits, and leaves alone whatever Vela fuses or hands on correctly.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from tosaic import tosa
+from tosaic.ir import DType, Graph, Node, Shape, constant, located, rebuild
+from tosaic.ops.lowering import copied, reshaped, unscaled
+from tosaic.targets import Target, limits
+
+_Windowed = tosa.Conv2d | tosa.DepthwiseConv2d | tosa.MaxPool2d
+
+
+def avoid_vela_faults(graph: Graph, npu: Target) -> Graph:
+    graph = _mended(graph, npu, _widen_by_product)
+    if limits.is_small_npu(npu):
+        graph = _mended(graph, npu, _scale_by_product)
+    graph = _mended(graph, npu, _copy_slices)
+    return Graph(graph.inputs, tuple(_kept(graph, y) for y in graph.outputs))
+
+
+class _Fusion:
+    """Which RESCALEs become part of a neighbouring operation, by Vela's own rules."""
+
+    def __init__(self, graph: Graph, npu: Target) -> None:
+        self.npu, self._readers, self._outputs = npu, graph.readers, set(graph.outputs)
+
+    def only_reader(self, x: Node) -> Node | None:
+        """Vela removes reshapes before it fuses."""
+        if len(readers := self._readers[x]) != 1 or x in self._outputs:
+            return None
+        return (
+            self.only_reader(readers[0]) if isinstance(readers[0].op, tosa.Reshape) else readers[0]
+        )
+
+    def joins_reader(self, rescale: Node) -> bool:
+        if (reader := self.only_reader(rescale)) and isinstance(reader.op, tosa.Reduce):
+            return reader.op.opcode == "REDUCE_SUM" and _factor(rescale) == 1
+        return reader is not None and self._takes_narrow_operands(reader)
+
+    def joins_source(self, rescale: Node) -> bool:
+        """For a RESCALE of 32 bits on Ethos-U55 or U65."""
+        source, factor = _source(rescale.inputs[0]), _factor(rescale)
+        if self.only_reader(source) is not rescale:
+            return False
+        match source.op:
+            case tosa.Table():
+                return factor == 2**-7 and rescale.dtype is DType.INT16
+            case tosa.Mul(0) | tosa.Elementwise("ADD" | "SUB"):
+                scales = self._takes_narrow_operands(source) and rescale.dtype.bits <= 16
+                return scales or (factor.as_integer_ratio()[0] == 1)
+            case tosa.Mul() | tosa.Elementwise("MAXIMUM" | "MINIMUM"):
+                return factor == 1
+        return isinstance(source.op, _Windowed | tosa.MatMul | tosa.Resize | tosa.Reduce)
+
+    def _takes_narrow_operands(self, node: Node) -> bool:
+        operands = [_source(x) for x in node.inputs]
+        if not isinstance(node.op, tosa.Elementwise | tosa.Mul) or len(operands) != 2:
+            return False
+        if not all(_widens(x) and self.only_reader(x) is node for x in operands):
+            return False
+        if (dtype := operands[0].inputs[0].dtype) is not operands[1].inputs[0].dtype:
+            return False
+        low, high = sorted(map(_factor, operands))
+        if low == high == 1 or node.op.opcode in ("MUL", "INTDIV"):
+            return low == high == 1
+        if not limits.is_small_npu(self.npu):
+            return True
+        result = self.only_reader(node)
+        narrowed = result and isinstance(result.op, tosa.Rescale) and result.dtype.bits <= 16
+        adds = node.op.opcode in ("ADD", "SUB")
+        return bool(narrowed) and adds and limits.adder_scales(low, high, dtype.bits)
+
+
+def _mended(graph: Graph, npu: Target, mend: Callable[[_Fusion, Node, Node], Node]) -> Graph:
+    """`mend` judges a node as it lies in the graph, and rewrites it with its new operands."""
+    fusion = _Fusion(graph, npu)
+    return rebuild(graph, lambda old, inputs: mend(fusion, old, old.reading(inputs)))
+
+
+def _widen_by_product(fusion: _Fusion, old: Node, node: Node) -> Node:
+    """A RESCALE that widens goes into a multiplication by 1, unless its reader takes it.
+
+    Left alone, one without a zero point may join its source, and be clamped to the narrow type
+    after it has scaled. And on Ethos-U55, one to 32 bits forgets the slice that it reads.
+    """
+    op = node.op
+    if not isinstance(op, tosa.Rescale) or not _widens(old) or fusion.joins_reader(old):
+        return node
+    (x,), unit = node.inputs, _factor(node) == 1
+    clamped = not (op.input_zp or unit or op.input_unsigned)
+    if not (clamped or (op.dtype is DType.INT32 and limits.is_small_npu(fusion.npu))):
+        return node
+    if x.value is not None:
+        return constant(op.evaluate(x.value), op.dtype)
+    one = constant(torch.ones((1,) * x.rank), x.dtype)
+    product = tosa.Mul()(unscaled(x, DType.INT32, op.input_zp), unscaled(one, DType.INT32))
+    return product if unit and op.dtype is DType.INT32 else replace(op, input_zp=0)(product)
+
+
+def _scale_by_product(fusion: _Fusion, old: Node, node: Node) -> Node:
+    """Ethos-U55 scales 32 bits with a multiplication, and Vela's own forgets every slice.
+
+    It would read a slice from the tensor's start, and write a part of a concatenation there too.
+    """
+    op = node.op
+    if not isinstance(op, tosa.Rescale) or node.inputs[0].dtype is not DType.INT32:
+        return node
+    if fusion.joins_source(old):
+        return node
+    (multiplier,), (shift,) = op.multiplier, op.shift
+    factor = constant(torch.full((1,) * node.rank, multiplier), DType.INT32)
+    product = tosa.Mul(shift)(node.inputs[0], factor)
+    if op.dtype is DType.INT32:
+        return product
+    return replace(op, multiplier=(1 << 30,), shift=(30,))(product)
+
+
+def _copy_slices(_: _Fusion, old: Node, node: Node) -> Node:
+    """Vela hands a slice to its reader, even across a reshape that only adds leading ones."""
+
+    def operand(x: Node) -> Node:
+        part = _source(x)
+        handed = isinstance(part.op, tosa.Slice) and _significant(part.shape) == _significant(
+            x.shape
+        )
+        return reshaped(copied(part), x.shape) if handed and _misreads(node, part, x) else x
+
+    return node.reading(map(operand, node.inputs))
+
+
+def _misreads(reader: Node, part: Node, x: Node) -> bool:
+    op = reader.op
+    if isinstance(op, tosa.Reshape | tosa.Transpose):
+        return False
+    if part.rank != x.rank:  # The reader keeps its axis numbers, but gets the slice's rank.
+        numbered = isinstance(op, tosa.Reduce | tosa.ArgMax | tosa.Reverse)
+        if numbered or max(part.rank, x.rank) > 4 or max(x.shape) > limits.MAX_SIDE:
+            return True
+    if isinstance(op, _Windowed):  # Where Vela splits the work, it takes a slice for the padding.
+        dilated = max(getattr(op, "dilation", (1,))) > limits.MAX_DILATION
+        split = x.shape[0] > 1 or max(*x.shape, *reader.shape) > limits.MAX_SIDE
+        return dilated or (split and bool(op.pad[0] or op.pad[2]))
+    return False
+
+
+def _kept(graph: Graph, y: Node) -> Node:
+    """Vela moves and merges transposes, and the one inside a MATMUL, without regard to outputs.
+
+    A key cache meets this. A whole slice is a copy that Vela keeps.
+    """
+    source = _source(y)
+    views = [source, *(r for r in graph.readers[source] if isinstance(r.op, tosa.Reshape))]
+    if not source.inputs or isinstance(source.op, tosa.Concat):
+        views = [y] * (y is not source)
+    merges = (
+        tosa.Transpose | tosa.MatMul if isinstance(source.op, tosa.Transpose) else tosa.Transpose
+    )
+    if not any(isinstance(reader.op, merges) for x in views for reader in graph.readers[x]):
+        return y
+    with located(y.origin):
+        return tosa.Slice((0,) * y.rank, y.shape)(y)
+
+
+def _source(x: Node) -> Node:
+    return _source(x.inputs[0]) if isinstance(x.op, tosa.Reshape) else x
+
+
+def _widens(x: Node) -> bool:
+    return isinstance(x.op, tosa.Rescale) and x.inputs[0].dtype.bits < x.dtype.bits
+
+
+def _factor(rescale: Node) -> float:
+    assert isinstance(op := rescale.op, tosa.Rescale)
+    return op.multiplier[0] / (1 << op.shift[0])
+
+
+def _significant(shape: Shape) -> Shape:
+    return shape[next((i for i, size in enumerate(shape) if size > 1), len(shape)) :]
