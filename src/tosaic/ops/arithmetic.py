@@ -144,7 +144,8 @@ class Cast(Pointwise):
         return self.dtype
 
     def evaluate(self, x: Tensor) -> Tensor:
-        return (x.round() if x.is_floating_point() else x).to(self.dtype.storage)
+        whole = x.is_floating_point() and self.dtype is not DType.FLOAT32
+        return (x.round() if whole else x).to(self.dtype.storage)
 
     def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
         return convert(x, out)

@@ -1,8 +1,12 @@
 """Where Vela would copy a tensor, this copies it faster, or shows that no copy is needed."""
 
+from dataclasses import replace
+
+import torch
+
 from tosaic import tosa
-from tosaic.ir import DType, Match, Node, Op, rewrite
-from tosaic.ops.lowering import copied, is_port
+from tosaic.ir import DType, Match, Node, Op, constant, rewrite
+from tosaic.ops.lowering import copied, is_port, unscaled
 from tosaic.targets import EthosU, costs
 
 _WRITES_NO_SLICE = (
@@ -40,8 +44,49 @@ def copy_before_moving(m: Match[Op], npu: EthosU) -> Node | None:
     return m.node.reading([_faster(x, npu)])
 
 
+@rewrite(tosa.Transpose)
+def keep_weights_from_transposing(m: Match[tosa.Transpose], npu: EthosU) -> Node | None:
+    """Ethos-U85 transposes as it writes, but then reads the weights again for each block."""
+    source = m.x
+    while isinstance(source.op, tosa.Rescale | tosa.Reshape):
+        source = source.inputs[0]
+    if (
+        npu.family != "u85"
+        or not isinstance(source.op, tosa.Conv2d)
+        or source.inputs[1].size < 2 * m.x.size
+    ):
+        return None
+    return m.node.reading([_faster(m.x, npu)])
+
+
+@rewrite(tosa.Table, tosa.Clamp)
+def activate_a_copy(m: Match[Op], npu: EthosU) -> Node | None:
+    """With no operation of its own to join, an activation would get a slow one from Vela."""
+    if m.x.inputs and m.private(m.x) and not isinstance(m.x.op, _WRITES_NO_SLICE):
+        return None
+    return m.node.reading([_faster(m.x, npu), *m.inputs[1:]])
+
+
+@rewrite(tosa.Rescale)
+def rescale_a_product(m: Match[tosa.Rescale], npu: EthosU) -> Node | None:
+    """Likewise for a change of scale, which joins a multiplication by 1."""
+    x, op = m.x, m.op
+    plain = len(op.multiplier) == 1 and not (op.input_unsigned or op.output_unsigned)
+    if not plain or op.dtype.bits > 16 or _faster(x, npu) is x:
+        return None
+    one = constant(torch.ones((1,) * x.rank), x.dtype)
+    product = tosa.Mul()(unscaled(x, DType.INT32, op.input_zp), unscaled(one, DType.INT32))
+    return replace(op, input_zp=0)(product)
+
+
 def _without_leading_ones(x: Node) -> tuple[int, ...]:
     return x.shape[next((i for i, size in enumerate(x.shape) if size > 1), x.rank) :]
 
 
-RULES = (copy_into_place, copy_before_moving)
+RULES = (
+    copy_into_place,
+    copy_before_moving,
+    keep_weights_from_transposing,
+    activate_a_copy,
+    rescale_a_product,
+)

@@ -14,6 +14,7 @@ from tosaic.ops import (
     MatMul,
     MaxPool,
     Peak,
+    Pin,
     Pow,
     Resize,
     Where,
@@ -34,6 +35,7 @@ from tosaic.ops import (
     reshape,
     sub,
     take,
+    total,
 )
 from tosaic.ops.kernel import fold_width
 from tosaic.targets import Target, limits
@@ -52,7 +54,7 @@ def select_by_arithmetic(m: Match[Where]) -> Node:
     condition, yes, no = m.inputs
     if m.node.dtype is DType.BOOL:
         return maximum(minimum(condition, yes), minimum(logical_not(condition), no))
-    terms = []
+    terms, same = [], Pin()  # On one scale, a value that is kept is not rounded again.
     for truth, x in ((condition, yes), (logical_not(condition), no)):
         if x.value is not None and not x.value.isfinite().all():
             raise unsupported(
@@ -60,7 +62,7 @@ def select_by_arithmetic(m: Match[Where]) -> Node:
                 "use a finite value just outside the range of the data",
             )
         terms.append(mul(cast(truth, x.dtype), x))
-    return add(*terms)
+    return same(add(*map(same, terms))) if m.node.dtype is DType.FLOAT32 else add(*terms)
 
 
 @rewrite(Conv)
@@ -125,12 +127,18 @@ def gather_by_product(m: Match[Gather]) -> Node:
     """Multiplies the rows by one-hot vectors, which reads the whole table."""
     values, indices = m.inputs
     rows = values.shape[1]
-    if indices.size * rows > limits.MAX_ONE_HOT or values.dtype is DType.INT32:
+    if indices.size * rows > limits.MAX_ONE_HOT:
         raise unsupported(
             f"Ethos-U55 and U65 cannot look up rows, here among {rows:,}, by a computed index",
             "do the look-up on the CPU and pass its result in, or use an Ethos-U85",
         )
     hits = equal(reshape(indices, (*indices.shape, 1)), constant(torch.arange(rows), DType.INT32))
+    if values.dtype is DType.INT32:  # A product would round them.
+        picks = mul(
+            cast(reshape(hits, (*hits.shape, 1)), DType.INT32),
+            reshape(values, (-1, 1, *values.shape[1:])),
+        )
+        return reshape(total(picks, [2]), m.node.shape)
     return cast(matmul(cast(hits, DType.FLOAT32), cast(values, DType.FLOAT32)), values.dtype)
 
 

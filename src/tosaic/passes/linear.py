@@ -64,16 +64,18 @@ def merge_into_next(m: Match[Conv]) -> Node | None:
     first, second = m.x.op, m.op
     if not (isinstance(first, Conv) and first.pointwise and first.depthwise):
         return None
-    if not all(_absorbs(reader, _moves_zero(first, *m.x.inputs)) for reader in m.readers(m.x)):
+    if not all(_absorbs(reader, _moves_zero(first, m.x)) for reader in m.readers(m.x)):
         return None
     gain, offset = (_per_input(second, values) for values in (first.weight, first.bias))
     bias = second.bias + (second.weight * offset).sum((1, 2, 3))
     return replace(second, weight=second.weight * gain, bias=bias)(*m.x.inputs)
 
 
-def _moves_zero(affine: Conv, x: Node) -> bool:
-    """If x has a fixed grid, such as pixels, 0 may still be its nearest value to true padding."""
-    step = x.op.quant.scale if isinstance(x.op, Pin) and x.op.quant else 0
+def _moves_zero(affine: Conv, node: Node) -> bool:
+    """On a fixed grid, such as that of pixels, 0 may still be the nearest value to true padding."""
+    source = node.inputs[0].op
+    coarse = isinstance(source, Pin) and not node.origin.wide and source.quant
+    step = coarse.scale if coarse else 0
     return bool((affine.bias.abs() > affine.weight.flatten().abs() * step * 0.501).any())
 
 

@@ -17,11 +17,11 @@ _SCALE_BYTES = 10
 """Each output channel's bias and multiplier, which are read again for every block of pixels."""
 _LEAST_MICROBLOCKS = 8
 """With fewer in a block, the multipliers wait for the weight decoder."""
-_HALO = 1.4
-"""How much more than once a window's input is read."""
+_MOST_REREADS = 3
+"""Windows make neighbouring blocks overlap, so an input is read up to so many times."""
 
-Place = Literal["bricks", "rows", "port"]
-"""A feature map lies in bricks, unless it is reshaped. A port is in rows, in the arena."""
+Place = Literal["bricks", "rows", "arena"]
+"""A feature map lies in bricks, unless it is reshaped. In the arena, it is in rows too."""
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,12 @@ class Convolution:
         """A burst takes its time however little of it is used."""
         burst, rate = (64, 20.0) if npu.family == "u85" else (32, npu.cache_bytes_per_cycle)
         written = self._results * self.bytes_each * (1 if self.destination == "bricks" else 2)
-        read = self.input_bytes * (_HALO if self.taps > 1 else 1)
-        read *= math.ceil(self.outputs / 32) if self.inputs else 1
+        read = self.input_bytes * min(self.taps ** (1 / 3), _MOST_REREADS)
+        read *= math.ceil(self.outputs / (16 if self.taps > 1 else 32)) if self.inputs else 1
         depth = self.inputs or self.outputs
         used = FULL_DEPTH if npu.family == "u85" else min(_up(depth, 8), 32)
         whole = self.source == "bricks" or depth * self.bytes_each == used
-        if self.source == "port" and npu.dedicated_sram:
+        if self.source == "arena" and npu.dedicated_sram:
             return read * (1 if whole else 128 / used) / npu.stream_rate(2048)
         return (read * (1 if whole else max(burst / used, 1)) + written) / rate
 
@@ -89,9 +89,9 @@ def element_wise(npu: EthosU, elements: int) -> float:
     return elements * 64 / npu.macs
 
 
-def staging(npu: EthosU, size: int) -> float:
+def staging(npu: EthosU, size: int, depth: int) -> float:
     """A copy from the arena into dedicated SRAM."""
-    return size * 1.25 / npu.stream_rate(2048) + OPERATION
+    return size * (1.25 if depth in (8, 16) else 8) / npu.stream_rate(2048) + OPERATION
 
 
 def pooling(npu: EthosU, elements: int, taps: int) -> float:
