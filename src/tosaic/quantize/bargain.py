@@ -24,6 +24,8 @@ _WIDENING_RATE = 6.0
 """By default, 1% of cost must remove this many percent of the noise."""
 _COARSENING_RATE = 2.5
 """By default, weights may add this many percent of noise to save 1% of cost."""
+_GOOD_ENOUGH = 1e-6
+"""By default, nothing is spent to get past 60 dB."""
 _COARSEST = 4.0
 """By default, the RMS of a layer's weights is at least this many steps: about 4 bits."""
 
@@ -157,6 +159,3 @@ class Market:
                 steps[conv] = min(max(layer.rms_steps * ratio, coarsest), layer.rms_steps)
                 added += layer.noise * ((layer.rms_steps / steps[conv]) ** 2 - 1) / max(discount, 1)
         return {conv: n for conv, n in steps.items() if n < layers[conv].rms_steps}
-
-
-_GOOD_ENOUGH = 1e-5

@@ -17,7 +17,6 @@ from tosaic.ops import (
     Concat,
     Conv,
     Extreme,
-    MatMul,
     MaxPool,
     Mul,
     Permute,
@@ -112,9 +111,8 @@ class _Tracer:
                 first = self._of(x)[:depth]
                 self.ties.append((self._of(x), first.repeat(x.shape[-1] // depth)))
                 return first
-            case Mul() | MatMul() if x is not node.inputs[1]:
-                able = node.inputs[1:] if isinstance(op, MatMul) else node.inputs
-                carriers = [y for y in able if y in self.labels and y.shape[-1] == depth]
+            case Mul() if x is not node.inputs[1]:
+                carriers = [y for y in node.inputs if y in self.labels and y.shape[-1] == depth]
                 carrier = max(carriers, key=lambda y: y.size, default=None)
                 self.fix(*(y for y in node.inputs if y is not carrier))
                 return carrier and self._of(carrier)

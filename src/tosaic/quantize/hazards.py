@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 
 from tosaic.ir import Input, Node
-from tosaic.ops import Concat, Masked, Pin
-from tosaic.quantize.groups import real_operands
+from tosaic.ops import Concat, Conv, Masked, Pin
+from tosaic.quantize.groups import distinct, real_operands
 from tosaic.quantize.planning import Plan
 from tosaic.quantize.statistics import Statistics
 
@@ -76,16 +76,13 @@ def _saturated(statistics: Statistics, plan: Plan) -> Iterator[str]:
 
 
 def _dead(statistics: Statistics, plan: Plan) -> Iterator[str]:
-    """Names only the first of a chain of tensors that never varied."""
-    dead: set[Node] = set()
-    state = statistics.graph.inputs[len(statistics.graph.inputs) - statistics.state_count :]
-    for node in statistics.graph.nodes:
-        extent = statistics.extents.get(node)
-        if node.value is not None or (node.inputs and dead.issuperset(node.inputs)):
-            dead.add(node)
-        elif extent and extent.span == (0, 0) and not node.origin.wide and node not in state:
-            dead.add(node)
+    graph = statistics.graph
+    state = graph.inputs[len(graph.inputs) - statistics.state_count :]
+    for group in distinct(statistics.groups):
+        source = group.sources[0]
+        silent = all(statistics.extents[node].span == (0, 0) for node in group.exits)
+        if silent and isinstance(source.op, Input | Conv) and source not in state:
             yield (
-                f"{_described(node)} was zero on every calibration sample, so its range is a "
+                f"{_described(source)} was zero on every calibration sample, so its range is a "
                 "guess; calibrate on samples in which it varies"
             )

@@ -53,7 +53,7 @@ class Planner:
 
     def plan(self, settings: Settings) -> Plan:
         asked = overridden(self._graph, settings.overrides)
-        widths = find_widths(self._graph, self._groups, asked, settings)
+        widths = find_widths(self.statistics, asked, settings)
         gains = self._gains(widths.wide)
         types = self._types(widths.wide, widths.narrow_ports, gains)
         rows = {conv: self._rows(conv, gains) for conv in self._layers}

@@ -1,7 +1,7 @@
 """Each tensor's range: the one with the least error on samples that calibration did not see."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 import torch
@@ -16,11 +16,12 @@ from tosaic.quantize.statistics import Statistics
 Span = tuple[float, float]
 EVERYTHING = (-math.inf, math.inf)
 
-_CLIP_COST = 8.0
+_CLIP_COST = 1.5
 """Clipping errs the same way in neighbouring values, so it costs this many times its square."""
 _TAIL = 12
 """How many of the largest values show how fast a tail falls away."""
-_DEEPEST_CLIP = 2048
+_MOST_CLIPPED = (5e-4, 5e-3)
+"""The share of the values on each side: of most tensors, and of those that only tables read."""
 _KNOTS = 513
 _HEADROOM = 2.0
 """At 16 bits, a bit is better spent on values larger than any seen."""
@@ -64,16 +65,43 @@ class Ranges:
         lows, highs = (x * gains[node] if node in gains else x for x in (extent.lows, extent.highs))
         low, high = (lows.min().item(), highs.max().item()) if node in gains else extent.span
         if dtype is DType.INT8:
-            centre = 0.0 if low <= 0 <= high else (low + high) / 2
-            # Raising the top by d adds this × 2d to the summed squares of the rounding errors.
-            budget = extent.rows * extent.depth * (high - low) / (12 * 255**2) / _CLIP_COST
-            room = 1 + 0.5 / self._count**2
-            low = centre - room * _reach(centre - lows, budget)
-            high = centre + room * _reach(highs - centre, budget)
+            low, high = self._least_error(node, lows, highs, (low, high))
         else:
             low, high = _HEADROOM * min(low, 0.0), _HEADROOM * max(high, 0.0)
         span = _within((low, high), self._possible[node])
         return span if node in gains else _within(span, self._visible(node, dtype))
+
+    def _least_error(self, node: Node, lows: Tensor, highs: Tensor, seen: Span) -> Span:
+        extent, width = self._extents[node], seen[1] - seen[0]
+        centre = 0.0 if seen[0] <= 0 <= seen[1] else sum(seen) / 2
+        count, tables = extent.rows * extent.depth, self._only_tables(node)
+        rounding = count / (12 * 255**2) / _CLIP_COST
+        read: Callable[[Tensor], Tensor] = torch.clone
+        if len(tables) == 1 and tables[0] not in self._channels.classes:
+            read, step = tables[0].op.evaluate, width / 255 + 1e-30
+            slopes = (read(extent.glimpse + step / 2) - read(extent.glimpse - step / 2)) / step
+            sharpness = slopes.square().mean().nan_to_num(0, 0).item()
+        else:
+            sharpness = 1.0
+        ends = []
+        for sign, tail in ((-1, lows), (1, highs)):
+            depth = int(count * _MOST_CLIPPED[bool(tables)]) + 2 * _TAIL
+            top = (sign * (tail.flatten() - centre)).topk(min(depth, tail.numel())).values
+            results = read(centre + sign * top)
+            widths = width - (top[0] - top).double()
+            errors = _clipping(results) + rounding * sharpness * widths.square()
+            best = int(errors.nan_to_num(math.inf).argmin())
+            reach = top[best].item()
+            if best < _TAIL:
+                reach = max(reach, _extrapolated(top, rounding * width))
+            ends.append(centre + sign * max(reach, 0.0) * (1 + 0.5 / self._count**2))
+        return ends[0], ends[1]
+
+    def _only_tables(self, node: Node) -> list[Node]:
+        """A tensor's readers, if they are all tables."""
+        readers = self._graph.readers[node]
+        only = node not in self._outputs and all(isinstance(r.op, Table) for r in readers)
+        return readers if only else []
 
     def _required(self, group: Group) -> Iterable[Span]:
         for node in group.members:
@@ -116,10 +144,8 @@ class Ranges:
 
     def _visible(self, node: Node, dtype: DType) -> Span:
         """Beyond this, all that read a tensor are tables that have levelled off."""
-        readers = self._graph.readers[node]
-        if node in self._outputs or {type(reader.op) for reader in readers} != {Table}:
-            return EVERYTHING
-        return _hull(self._responsive(table, dtype) for table in readers)
+        spans = [self._responsive(table, dtype) for table in self._only_tables(node)]
+        return _hull(spans or [EVERYTHING])
 
     def _responsive(self, table: Node, dtype: DType) -> Span:
         x, y = self._curve(table)
@@ -153,21 +179,22 @@ def _common_step(values: Tensor) -> float | None:
     return top / count if (steps - steps.round()).abs().max() < 0.01 else None
 
 
-def _reach(values: Tensor, budget: float) -> float:
-    """Where clipping a tail starts to cost more than a wider range would.
+def _clipping(results: Tensor) -> Tensor:
+    """For each value of a tail, the summed squared error if all beyond it gave its result."""
+    results = (results - results[0]).double()
+    sums, squares = results.cumsum(0), results.square().cumsum(0)
+    return squares - 2 * results * sums + torch.arange(1, len(results) + 1) * results.square()
 
-    That is read from the values themselves and, where they are too few to show it, from a
-    Gaussian tail fitted to the largest.
-    """
-    top = values.flatten().topk(min(values.numel(), _DEEPEST_CLIP)).values.clamp(min=0).double()
-    seen = ((top.cumsum(0) - budget) / torch.arange(1, len(top) + 1)).max().item()
+
+def _extrapolated(top: Tensor, budget: float) -> float:
+    """The point that a Gaussian tail, fitted to the largest values, passes by `budget` in all."""
     count = min(_TAIL, len(top) // 2)
-    squares = top[: count + 1].square().tolist()
+    squares = top[: count + 1].double().clamp(min=0).square().tolist()
     decay = sum(squares[:-1]) / count - squares[-1] if count else 0.0
     if decay <= 0 or budget <= 0:
-        return top[0].item() if budget <= 0 else max(seen, 0.0)
+        return 0.0
     excess = count * decay / (2 * math.sqrt(squares[0]))
-    return max(seen, math.sqrt(max(squares[-1] + decay * math.log(excess / budget), 0.0)))
+    return math.sqrt(max(squares[-1] + decay * math.log(excess / budget), 0.0))
 
 
 def covering(span: Span, dtype: DType) -> TensorType:

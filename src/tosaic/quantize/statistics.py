@@ -21,6 +21,7 @@ _TAIL_VALUES = 1 << 15
 _BATCH_VALUES = 1 << 14
 """Small tensors wait until there are this many values, since each reduction has a fixed cost."""
 _GLIMPSE = 509
+_RESTARTS = 32
 
 
 class Extent:
@@ -95,6 +96,7 @@ class Statistics:
 
 @torch.no_grad()
 def calibrate(graph: Graph, samples: Iterable[Sample], state_count: int) -> Statistics:
+    """A sample that leaves out the state takes it from the one before."""
     groups = find_groups(graph, state_count)
     exits = {node for group in distinct(groups) for node in group.exits}
     joins = (
@@ -118,7 +120,9 @@ def calibrate(graph: Graph, samples: Iterable[Sample], state_count: int) -> Stat
     state: list[Tensor] = []
     for count, given in enumerate(samples, 1):
         # A loader may write its next sample over this one.
-        sample = [*(x.clone() for x in given[: len(given) - len(state)]), *state]
+        sample = [*(x.clone() for x in given), *state][: len(graph.inputs)]
+        if len(given) < len(sample) and count <= _RESTARTS:  # A start is unlike the rest.
+            evaluate(graph, [*sample[: len(given)], *held[0][len(given) :]], watch)
         state = evaluate(graph, sample, watch)[len(graph.outputs) - state_count :]
         if (count - 1) % stride == 0:
             held.append(sample)

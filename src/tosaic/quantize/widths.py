@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
 from tosaic.ir import DType, Graph, Node
-from tosaic.ops import Masked, MatMul, Pointwise, Table
+from tosaic.ops import Add, Masked, MatMul, Mul, Pointwise, Table
 from tosaic.quantize.groups import Group, distinct, moves, partition, real_operands
 from tosaic.quantize.settings import Settings
+from tosaic.quantize.statistics import Statistics
 
 
 @dataclass(frozen=True)
@@ -18,9 +21,9 @@ class Widths:
     """The groups whose ports have 8 bits, even if the rest has 16."""
 
 
-def find_widths(
-    graph: Graph, groups: dict[Node, Group], asked: dict[Node, DType], settings: Settings
-) -> Widths:
+def find_widths(statistics: Statistics, asked: dict[Node, DType], settings: Settings) -> Widths:
+    graph, groups = statistics.graph, statistics.groups
+    drifting = _accumulators(statistics)
     wide, free, narrow_ports = set(), [], set()
     for group in distinct(groups):
         readers = [reader for node in group.exits for reader in graph.readers[node]]
@@ -32,7 +35,7 @@ def find_widths(
         kept = group.is_port and dtype is DType.INT8 and not settings.widen_ports
         if kept:
             narrow_ports.add(group)
-        if dtype is DType.INT16 or masked or (inside and not group.dtype):
+        if dtype is DType.INT16 or masked or (not group.dtype and (inside or group in drifting)):
             wide.add(group)
         elif not (group.dtype or wish or kept):
             free.append(group)
@@ -46,6 +49,29 @@ def find_widths(
     ties = [*operands, *((groups[table], groups[table.inputs[0]]) for table in tables)]
     optional = partition((group for group in free if group not in wide), ties)
     return Widths(frozenset(wide), optional, frozenset(narrow_ports))
+
+
+def _accumulators(statistics: Statistics) -> set[Group]:
+    """State that is computed from itself, in which rounding errors would add up."""
+    graph, groups = statistics.graph, statistics.groups
+    state = [x for x in graph.inputs[::-1][: statistics.state_count] if x in groups]
+    pasts = {node: 1 << i for i, node in enumerate(state)}
+    for node in graph.nodes if state else ():
+        pasts[node] = reduce(or_, (pasts[x] for x in node.inputs), pasts.get(node, 0))
+    return {
+        groups[x]
+        for i, x in enumerate(state)
+        if any(
+            n.inputs and pasts[n] >> i & 1 and not _selects(n, groups) for n in groups[x].sources
+        )
+    }
+
+
+def _selects(node: Node, groups: dict[Node, Group]) -> bool:
+    """Whether a node is part of a `where`: a product with a mask, or a sum of such on one scale."""
+    if isinstance(node.op, Mul):
+        return any(y.dtype is DType.BOOL for x in node.inputs for y in x.inputs)
+    return isinstance(node.op, Add) and all(groups.get(x) is groups[node] for x in node.inputs)
 
 
 def _operand_pairs(graph: Graph) -> Iterator[tuple[Node, Node]]:
