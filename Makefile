@@ -3,6 +3,10 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile
 
+# Python compiles only the modules that it imports, once, and keeps them out of the source tree.
+export PYTHONPYCACHEPREFIX := $(CURDIR)/.venv/pycache
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint format extras
 
 demo: .venv/has-demo

@@ -33,16 +33,21 @@ class DigitNet(nn.Module):
         return self.classifier(self.features(image).flatten(1))
 
 
-def train(images, labels, epochs=8):
-    torch.manual_seed(0)
-    model = DigitNet()
+def load():
+    """Training and test images, then training and test labels."""
+    digits = load_digits()
+    images = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32)
+    return train_test_split(images, torch.tensor(digits.target), test_size=0.25, random_state=0)
+
+
+def train(model, images, labels, epochs=8):
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
     for _ in range(epochs):
         for batch in torch.randperm(len(images)).split(64):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
             optimizer.step()
-    return model.eval()
+    return model
 
 
 @torch.no_grad()
@@ -57,13 +62,10 @@ def main():
     parser.add_argument("-o", "--output", type=Path, default=Path("out"))
     options = parser.parse_args()
 
-    digits = load_digits()
-    images = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32)
-    train_images, test_images, train_labels, test_labels = train_test_split(
-        images, torch.tensor(digits.target), test_size=0.25, random_state=0
-    )
+    torch.manual_seed(0)
+    train_images, test_images, train_labels, test_labels = load()
     print(f"Training on {len(train_images):,} handwritten digits", flush=True)
-    model = train(train_images, train_labels)
+    model = train(DigitNet(), train_images, train_labels).eval()
 
     calibration = train_images[:128].split(1)
     program = tosaic.compile(

@@ -57,6 +57,15 @@ def test_every_flag_is_in_the_manual(command, capsys):
     assert set(flags.findall(capsys.readouterr().out)) <= set(documented)
 
 
+def test_the_qat_example_deploys_what_it_trains(monkeypatch, capsys):
+    pytest.importorskip("torchao")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    runpy.run_path(str(ROOT / "examples" / "qat.py"), run_name="__main__")
+    *accuracies, within_a_step, _ = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
+    assert min(accuracies) > 97
+    assert within_a_step >= 99
+
+
 def test_the_demo_keeps_its_accuracy(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["digits.py", "-o", str(tmp_path)])
     runpy.run_path(str(ROOT / "examples" / "digits.py"), run_name="__main__")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, fx
@@ -62,7 +63,7 @@ def plan(source: Source, calibration: Iterable[Any] | None, options: Options) ->
         program = compile_imported(
             import_program(as_exported(module)),
             (before(*sample) for sample in given) if given else None,
-            replace(options, ports=ports),
+            replace(options, ports=ports, overrides=_overrides_for(module, source, options)),
         )
         bodies.append(program)
         stored |= {
@@ -85,10 +86,22 @@ def plan(source: Source, calibration: Iterable[Any] | None, options: Options) ->
     return Plan(flow, bodies, blanks, report, given)
 
 
+def _overrides_for(part: fx.GraphModule, source: Source, options: Options) -> dict[str, str]:
+    """Leaves out those meant for other parts. One that matches nothing stays, to be refused."""
+
+    def matches(key: str, nodes: Iterable[fx.Node]) -> bool:
+        modules = (module for node in nodes for module in origin_of(node, Origin()).modules)
+        return any(key in module or fnmatchcase(module[0], key) for module in modules)
+
+    calls = [node for node in part.graph.nodes if node.op == "call_function"]
+    overrides = options.overrides.items()
+    return {key: x for key, x in overrides if matches(key, calls) or not matches(key, source.calls)}
+
+
 def _check(source: Source, options: Options) -> None:
     if source.mutated:
         raise unsupported(
-            f"it writes to {source.mutated[0]}, and a model that is split with the CPU has no state",
+            f"it writes to {source.mutated[0]}, and a model split with the CPU has no state",
             "make that tensor an input and an output, or make the whole model run on the target",
         )
     for name in ("ports", "recipe", "min_sqnr_db", "metric"):

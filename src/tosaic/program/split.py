@@ -96,7 +96,7 @@ class SplitProgram(Program):
         if (format or path.suffix[1:]).lower() != "pte":
             names = ", ".join(dict.fromkeys(self.report.host_ops))
             raise InvalidInput(
-                f"only a .pte file with float ports can hold the operators left to the CPU: {names}",
+                f"only a .pte file with float ports can hold operators left to the CPU: {names}",
                 "export a .pte file, or remove the obstacles that `tosaic check` lists",
             )
         if self._pte is None:

@@ -2,66 +2,45 @@
 
 from tosaic.errors import InvalidInput
 from tosaic.ir import DType, Graph, Node, Quant, TensorType, rebuild
-from tosaic.ops import Conv, Pin
+from tosaic.ops import Conv
+from tosaic.quantize.groups import Group, find_groups
 
 
 def apply_given_scales(graph: Graph, state_count: int) -> Graph:
-    types: dict[Node, TensorType] = {}
-    outputs = set(graph.outputs)
-    for node in reversed(graph.nodes):  # A value is made in the type that it will be rounded to.
-        wanted = {types.get(r) if _moves(r) else None for r in graph.readers[node]}
-        if isinstance(node.op, Pin) and node.op.dtype and node.op.quant:
-            types[node] = TensorType((), node.op.dtype, node.op.quant)
-        elif len(wanted) == 1 and node not in outputs and (only := wanted.pop()):
-            types[node] = only
-        elif not graph.readers[node] and node not in outputs:
-            types[node] = TensorType((), DType.INT8, Quant(1.0))
+    groups = find_groups(graph, state_count)
+    types: dict[Group, TensorType] = {}
+
+    def type_of(node: Node, inputs: tuple[Node, ...]) -> TensorType:
+        group = groups[node]
+        if group.dtype and group.quant:
+            return TensorType((), group.dtype, group.quant)
+        if not graph.readers[node] and node not in graph.outputs:
+            return TensorType((), DType.INT8, Quant(1.0))
+        if group.sources == (node,) and isinstance(node.op, Conv) and _averages(node.op):
+            x = inputs[0].type  # A step within one operator, such as a resize along one axis.
+            reach = max(x.dtype.max - x.zero_point, x.zero_point - x.dtype.min) * x.scale
+            return TensorType((), DType.INT16, Quant(reach / DType.INT16.max))
+        what = f"a tensor in {node.origin}" if node.inputs else "an input or a mutated buffer"
+        raise InvalidInput(
+            f"the model is quantised only in part: nothing gives the scale of {what}",
+            "pass calibration data too; the scales that the model has are kept",
+        )
 
     def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
         if node.value is not None:
             return node
-        if node.dtype is not DType.FLOAT32:
+        if node not in groups:
             like = TensorType(
                 (), DType.INT8 if node.dtype is DType.BOOL else node.dtype, Quant(1.0)
             )
         else:
-            like = types.get(node) or _derived(node, inputs)
+            like = types[groups[node]] = types.get(groups[node]) or type_of(node, inputs)
         return node.reading(inputs).typed(like.shaped(node.shape))
 
-    typed = rebuild(graph, visit)
-    for i in range(1, state_count + 1):
-        if typed.inputs[-i].type != typed.outputs[-i].type:
-            raise _not_given("a buffer that it mutates")
-    return typed
-
-
-def _moves(node: Node) -> bool:
-    return bool(getattr(node.op, "moves", False))
-
-
-def _derived(node: Node, inputs: tuple[Node, ...]) -> TensorType:
-    """The type of a step inside one of the model's operators, such as a resize along one axis."""
-    pairs = zip(inputs, node.inputs, strict=True)
-    reals = [x for x, before in pairs if before.dtype is DType.FLOAT32]
-    if _moves(node) and len({x.type.shaped(()) for x in reals}) == 1 and reals[0].type.quant:
-        return reals[0].type
-    if isinstance(node.op, Conv) and _averages(node.op):
-        (x,) = reals
-        reach = (
-            max(x.dtype.max - x.type.zero_point, x.type.zero_point - x.dtype.min)
-        ) * x.type.scale
-        return TensorType((), DType.INT16, Quant(reach / DType.INT16.max))
-    raise _not_given(f"a tensor in {node.origin}" if node.inputs else "one of its inputs")
+    return rebuild(graph, visit)
 
 
 def _averages(conv: Conv) -> bool:
     """Whether every result lies within the range of the input."""
     total = conv.weight.flatten(1).sum(1)
     return bool((conv.weight >= 0).all() and (total - 1).abs().max() < 1e-4 and not conv.bias.any())
-
-
-def _not_given(what: str) -> InvalidInput:
-    return InvalidInput(
-        f"the model is quantised only in part: nothing gives the scale of {what}",
-        "pass calibration data too; the scales that the model has are kept",
-    )
