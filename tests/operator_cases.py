@@ -340,6 +340,7 @@ FAMILIES = {
         "embedding": layer(nn.Embedding, 50, 8, x=ints(50, 2, 5)),
         "embedding, 30,000 rows": layer(nn.Embedding, 30_000, 2, x=ints(30_000, 64), refused_on=("u55", "u65")),
         "gather": row(lambda x, i: x.gather(1, i), ROWS, ints(16, 6, 3)),
+        "gather, of integers": row(lambda i, j: i.gather(1, j), ints(70_000, 3, 9), ints(9, 3, 4)),
         "computed indices": row(lambda x, i: x[:, i], ROWS, ints(16, 4, low=-16)),
         "one_hot": row(lambda i: F.one_hot(i, 5), ints(5, 2, 3)),
         "index_copy, computed index": row(lambda x, i, y: x.index_copy(0, i, y), ROWS, ints(6, 1), (1, 16)),

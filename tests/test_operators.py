@@ -66,6 +66,7 @@ def test_quantised(name, target, precision):
         assert refusal.value.obstacles == tosaic.check(exported, **options)
         return
     program = tosaic.compile(exported, calibration=samples, layout=layout, **options)
+    assert (target, precision) != (U55, "int8") or not tosaic.check(exported, **options)
     assert (program.report.cycles is not None) == (target != INT)
     actual = on_reference_model(program, samples)
     simulated = stacked(program.run(*sample) for sample in samples)

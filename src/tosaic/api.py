@@ -14,8 +14,8 @@ from tosaic.backends.camera import Camera
 from tosaic.errors import Obstacle, Unsupported
 from tosaic.fallback import compile_split, is_whole
 from tosaic.frontend import register_decomposition
-from tosaic.passes import optimize as optimize_graph
 from tosaic.pipeline import compile_imported
+from tosaic.pipeline.obstacles import find_obstacles
 from tosaic.pipeline.options import Options, byte_count, precision_for
 from tosaic.pipeline.samples import seen_samples
 from tosaic.pipeline.stated import PortType
@@ -27,11 +27,12 @@ from tosaic.targets.target import choose
 __all__ = ["check", "compile", "register_decomposition"]
 
 Model = nn.Module | ExportedProgram | str | os.PathLike[str]
+Arguments = tuple[Any, ...] | Mapping[str, Any]
 
 
 def compile(
     model: Model,
-    example_inputs: tuple[Any, ...] | None = None,
+    example_inputs: Arguments | None = None,
     *,
     target: str | Target = "ethos-u55-128",
     calibration: Iterable[Any] | None = None,
@@ -54,7 +55,7 @@ def compile(
 
     Args:
         model: A module, an exported program, or the path of a .pt2 file.
-        example_inputs: The arguments of one call. An exported program has its own.
+        example_inputs: One call's arguments, as a tuple or by name. An exported program has its own.
         target: An NPU's name, an `EthosU`, "TOSA-1.0+INT", "TOSA-1.0+FP" or "vgf".
         calibration: Real inputs, as tuples, tensors or dicts. A DataLoader works. It is read once.
         precision: The activations' type: "int8", "int16", or "float32" for a float target.
@@ -110,22 +111,21 @@ def compile(
 
 def check(
     model: Model,
-    example_inputs: tuple[Any, ...] | None = None,
+    example_inputs: Arguments | None = None,
     *,
     target: str | Target = "ethos-u55-128",
     precision: str | None = None,
 ) -> tuple[Obstacle, ...]:
     """Every obstacle to compiling a model, found without calibration data."""
     resolved = resolve_target(target, precision)
-    precision_for(resolved, precision)
+    precision = precision_for(resolved, precision)
     try:
-        imported = frontend.import_program(_traced(model, example_inputs))
-        optimize_graph(imported.graph, resolved, False, len(imported.state))
+        graph = frontend.import_graph(_traced(model, example_inputs))
     except Unsupported as error:
         return error.obstacles
-    return ()
+    return find_obstacles(graph, resolved, precision)
 
 
-def _traced(model: Model, example_inputs: tuple[Any, ...] | None) -> ExportedProgram:
+def _traced(model: Model, example_inputs: Arguments | None) -> ExportedProgram:
     loaded = frontend.load_exported(model) if isinstance(model, str | os.PathLike) else model
     return frontend.trace(loaded, example_inputs)

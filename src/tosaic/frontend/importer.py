@@ -16,6 +16,7 @@ from tosaic.errors import InvalidInput, Unsupported
 from tosaic.frontend import limits
 from tosaic.frontend.interpreter import Interpreter, Refused, is_static
 from tosaic.frontend.traced import Traced, type_of
+from tosaic.frontend.values import check_loaded
 from tosaic.ir import Graph, Input, Node, Shape, unsupported
 from tosaic.ir.graph import in_order
 
@@ -40,17 +41,45 @@ class Imported:
     """The results that are not tensors, by position among all the leaves of `out_spec`."""
 
 
+@dataclass(frozen=True)
+class _Run:
+    graph: Graph
+    inputs: tuple[Tensorlike, ...]
+    results: list[Any]
+    state: tuple[tuple[str, Tensor], ...]
+
+
 def import_program(exported: ExportedProgram) -> Imported:
-    with torch.no_grad():
-        stored = _stored(exported)
-        # Only running the graph shows which tensors it writes. Most models write none.
-        imported, written = _import(exported, stored, state=())
-        return _import(exported, stored, written)[0] if written else imported
+    run = _run(exported)
+    refused = [node.op for node in run.graph.nodes if isinstance(node.op, Refused)]
+    if refused:
+        raise Unsupported(obstacle for op in refused for obstacle in op.obstacles)
+    tensors = {i: x for i, x in enumerate(run.results) if isinstance(x, Tensor)}
+    out_spec = exported.call_spec.out_spec
+    outputs = tuple(
+        Tensorlike(name, tuple(x.shape), x.dtype)
+        for name, x in zip(output_names(out_spec, list(tensors)), tensors.values(), strict=True)
+    )
+    literals = {i: x for i, x in enumerate(run.results) if i not in tensors}
+    return Imported(run.graph, run.inputs, outputs, run.state, out_spec, literals)
 
 
-def _import(
+def import_graph(exported: ExportedProgram) -> Graph:
+    """The graph alone, with a `Refused` node for whatever cannot be imported."""
+    return _run(exported).graph
+
+
+@torch.no_grad()
+def _run(exported: ExportedProgram) -> _Run:
+    stored = _stored(exported)
+    # Only running the graph shows which tensors it writes. Most models write none.
+    run, written = _run_with(exported, stored, state=())
+    return _run_with(exported, stored, written)[0] if written else run
+
+
+def _run_with(
     exported: ExportedProgram, stored: Mapping[str, Tensor], state: Iterable[str]
-) -> tuple[Imported, list[str]]:
+) -> tuple[_Run, list[str]]:
     signature = exported.graph_signature
     held = {name: Traced(x, x) for name, x in stored.items()}
     carried = {name: _port(name, stored[name]) for name in state}
@@ -75,35 +104,24 @@ def _import(
     for output, value in zip(signature.output_specs, returned, strict=True):
         if output.kind is OutputKind.USER_OUTPUT:
             results.append(value)
-        elif output.target in held and value is not None:
-            held[output.target].write(value.read())
-    written = [name for name, x in held.items() if x.written]
-    tensors = {i: x for i, x in enumerate(results) if isinstance(x, Traced)}
-    nodes = [x.node() for x in tensors.values()]
-    updates = _observable(nodes, {node: held[name].node() for name, node in carried.items()})
-    graph = Graph((*inputs, *updates), (*nodes, *updates.values()))
-    refused = [o for node in graph.nodes if isinstance(node.op, Refused) for o in node.op.obstacles]
-    if refused or interpreter.obstacles:
-        raise Unsupported(refused + interpreter.obstacles)
+        elif output.target in held:
+            held[output.target].write(value.read() if isinstance(value, Traced) else value)
+    nodes = [
+        x.node() if isinstance(x, Traced) else x for x in results if isinstance(x, Traced | Node)
+    ]
+    nodes += interpreter.refused_writes
     if not nodes:
         raise unsupported("it returns no tensor", "return the results from forward()")
-
-    out_spec = exported.call_spec.out_spec
-    names = output_names(out_spec, list(tensors))
-    for name, node in zip(names, nodes, strict=True):
-        _check_filled(f"output {name}", node.shape)
-    imported = Imported(
-        graph,
+    for node in nodes:
+        _check_filled("an output", node.shape)
+    updates = _observable(nodes, {node: held[name].node() for name, node in carried.items()})
+    run = _Run(
+        Graph((*inputs, *updates), (*nodes, *updates.values())),
         tuple(inputs.values()),
-        tuple(
-            Tensorlike(name, tuple(x.shape), x.dtype)
-            for name, x in zip(names, tensors.values(), strict=True)
-        ),
+        results,
         tuple((name, stored[name].clone()) for name, node in carried.items() if node in updates),
-        out_spec,
-        {i: x for i, x in enumerate(results) if i not in tensors},
     )
-    return imported, written
+    return run, [name for name, x in held.items() if x.written]
 
 
 def _stored(exported: ExportedProgram) -> dict[str, Tensor]:
@@ -114,11 +132,7 @@ def _stored(exported: ExportedProgram) -> dict[str, Tensor]:
     for spec, placeholder in zip(exported.graph_signature.input_specs, placeholders, strict=True):
         value = everything.get(spec.target or "")
         if spec.target and isinstance(value, Tensor):
-            if value.is_meta:
-                raise InvalidInput(
-                    f"{spec.target} is on the meta device, and has no values",
-                    "load the model's weights before compiling it",
-                )
+            check_loaded(spec.target, value)
             stored[spec.target] = value.detach().cpu()
             if placeholder.users:
                 _check_finite(spec, stored[spec.target])

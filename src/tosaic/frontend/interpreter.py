@@ -5,6 +5,7 @@ rearranged, decomposed by PyTorch, refused.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -34,6 +35,7 @@ DATA_DEPENDENT = (
 )
 _MAX_DEPTH = 24
 """Some of PyTorch's decompositions lead back to themselves."""
+_NO_TYPE = TensorType((), DType.FLOAT32)
 _WRAPPING = frozenset({"add", "sub", "rsub", "mul", "neg", "pow", "square", "bitwise_not"})
 _NARROW = (torch.uint8, torch.int8, torch.int16)
 _RANDOM_ONLY_IN_TRAINING = ("dropout", "attention", "rrelu", "lstm", "gru", "rnn")
@@ -55,8 +57,9 @@ class Interpreter(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.obstacles: list[Obstacle] = []
-        """Those that leave even the result's shape unknown."""
+        self.refused_writes: list[Node] = []
+        """These matter even if no output reads their results."""
+        self._decomposing: list[OpOverload] = []
         self._depth = 0
 
     def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
@@ -65,14 +68,28 @@ class Interpreter(TorchDispatchMode):
         for call in module.graph.nodes:
             if call.op == "get_attr":
                 values[call] = attrgetter(call.target)(module)
-            elif call.op == "call_function" and all(x in values for x in call.all_input_nodes):
+            elif call.op == "call_function":
                 args, kwargs = fx.map_arg((call.args, call.kwargs), values.__getitem__)
+                operands = [values[x] for x in call.all_input_nodes]
                 with located(origin_of(call, current_origin())):
                     try:
+                        if any(isinstance(x, Node) for x in operands):
+                            raise Unsupported([])
                         values[call] = self._step(call, args, kwargs)
                     except Unsupported as error:
-                        self.obstacles += error.obstacles
+                        values[call] = self._unknown(call, operands, error.obstacles)
         return fx.map_arg(module.graph.output_node().args[0], values.get)
+
+    def _unknown(self, call: fx.Node, operands: Any, obstacles: tuple[Obstacle, ...]) -> Any:
+        """A bare node stands for a value that has not even a type, until one that has is met."""
+        read = [x.read() if isinstance(x, Traced) else x for x in tree_leaves(operands)]
+        unknown = Refused(obstacles, _NO_TYPE)(*(x for x in read if isinstance(x, Node)))
+        target, like = call.target, call.meta.get("val")
+        if isinstance(target, OpOverload) and target._schema.is_mutable:
+            self.refused_writes.append(unknown)
+        if isinstance(like, Tensor) and is_static(like) and like.numel() and not like.is_complex():
+            return Traced(like, Refused((), type_of(like))(unknown))
+        return unknown
 
     def _step(self, call: fx.Node, args: Any, kwargs: Any) -> Any:
         target: Any = call.target
@@ -98,7 +115,7 @@ class Interpreter(TorchDispatchMode):
         if not isinstance(condition, Tensor):
             return self.run(yes if condition else no, operands)
         pairs = list(zip(self.run(yes, operands), self.run(no, operands), strict=True))
-        if any(x is None or y is None or x.shape != y.shape for x, y in pairs):
+        if any(Node in (type(x), type(y)) or x.shape != y.shape for x, y in pairs):
             raise unsupported(*DATA_DEPENDENT)
         with self:
             return [torch.where(condition.reshape(()).bool(), x, y) for x, y in pairs]
@@ -221,14 +238,15 @@ class Interpreter(TorchDispatchMode):
 
     def _decomposed_by_pytorch(self, op: OpOverload, named: Arguments, likes: list[Tensor]) -> Any:
         functions = [decomposition_table.get(op), op.decompose]
-        for function in filter(None, functions[:: -1 if op._can_decompose() else 1]):
-            try:
-                contents = self._decomposed(function, op, named, likes)
-            except Unsupported:
-                continue
-            if contents is not None:
-                return contents
-        raise _no_lowering(str(op))
+        self._decomposing.append(op)
+        try:
+            for function in filter(None, functions[:: -1 if op._can_decompose() else 1]):
+                with suppress(Unsupported):
+                    if (contents := self._decomposed(function, op, named, likes)) is not None:
+                        return contents
+            raise _no_lowering(str(self._decomposing[0]))  # The user knows only the outermost.
+        finally:
+            self._decomposing.pop()
 
     def _decomposed(
         self, function: Callable[..., Any], op: OpOverload, named: Arguments, likes: list[Tensor]

@@ -18,7 +18,7 @@ WORKING_ELEMENTS = 2**26
 def check_operators(count: int) -> None:
     if count > OPERATORS:
         raise unsupported(
-            f"it has {count:,} operators, and the limit is {OPERATORS:,}",
+            f"it has more than {OPERATORS:,} operators, which is the limit",
             "compile one pass of its longest loop, and repeat that on the device",
         )
 

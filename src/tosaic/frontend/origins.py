@@ -31,5 +31,5 @@ def users_line(stack_trace: str) -> str:
 
 
 def is_library(file: str) -> bool:
-    installed = re.search(r"-packages[/\\]torch[/\\]|^<(eval_with_key|frozen)", file)
+    installed = re.search(r"-packages[/\\]torch[/\\]|^<(eval_with_key|frozen|string>)", file)
     return bool(installed) or any(PurePath(file).is_relative_to(root) for root in _OURS)

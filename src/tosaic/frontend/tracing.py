@@ -1,18 +1,19 @@
 """Gets an ExportedProgram with fixed shapes, and leaves the user's model exactly as it was."""
 
 import copy
+import inspect
 import logging
 import os
 import threading
 import traceback
 import warnings
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, suppress
 from functools import partial
 from io import StringIO
 from pathlib import Path
-from types import MethodType
+from types import MethodType, NoneType
 from typing import Any
 
 import torch
@@ -20,16 +21,19 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from tosaic.errors import InvalidInput, Obstacle, Unsupported
+from tosaic.errors import InvalidInput, Obstacle, TosaicWarning, Unsupported
 from tosaic.frontend import records
 from tosaic.frontend.interpreter import is_static
 from tosaic.frontend.origins import users_line
 from tosaic.frontend.training import check_mode
+from tosaic.frontend.values import check_loaded
+from tosaic.frontend.watch import restore_twins, watch
 from tosaic.ir import Origin
 
 _EXPORTING = threading.RLock()
 """Exporting and loading swap PyTorch's global state while they run."""
 _CONTAINERS = (nn.Module, dict, list, set, tuple, MethodType, partial)
+_RESULTS = (Tensor, NoneType, int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool)
 _SAVE = "save the model with torch.export.save(torch.export.export(model, inputs), 'model.pt2')"
 
 
@@ -51,12 +55,8 @@ def load_exported(path: str | os.PathLike[str]) -> ExportedProgram:
 
 
 def trace(model: nn.Module | ExportedProgram, example_inputs: Any = None) -> ExportedProgram:
-    if isinstance(example_inputs, list):
-        example_inputs = tuple(example_inputs)
-    elif example_inputs is not None and type(example_inputs) is not tuple:
-        example_inputs = (example_inputs,)
     if isinstance(model, ExportedProgram):
-        return _specialised(model, example_inputs)
+        return model if example_inputs is None else _specialised(model, example_inputs)
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise InvalidInput(
             f"the model is a {type(model).__name__}",
@@ -67,16 +67,27 @@ def trace(model: nn.Module | ExportedProgram, example_inputs: Any = None) -> Exp
             "an nn.Module needs example inputs, to fix its shapes",
             "pass a tuple of tensors that the model accepts",
         )
-    exported = _export(_stand_in(model), example_inputs, {})
+    for name, weight in model.named_parameters():
+        check_loaded(name, weight)
+    exported = _export(_stand_in(model), *_arguments(model, example_inputs))
     check_mode(model, exported)
     return exported
 
 
-def _specialised(
-    exported: ExportedProgram, example_inputs: tuple[Any, ...] | None
-) -> ExportedProgram:
-    if example_inputs is None:
-        return exported
+def _arguments(model: nn.Module, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A mapping, such as a tokeniser's result, holds keywords if `forward` takes them."""
+    if type(given) in (tuple, list):
+        return tuple(given), {}
+    if isinstance(given, Mapping):
+        with suppress(TypeError):
+            inspect.signature(model.forward).bind(**given)
+            return (), dict(given)
+    return (given,), {}
+
+
+def _specialised(exported: ExportedProgram, example_inputs: Any) -> ExportedProgram:
+    if isinstance(example_inputs, Mapping):
+        example_inputs = dict(example_inputs)
     names = exported.graph_signature.user_inputs
     recorded = [
         x.meta.get("val") for x in exported.graph.find_nodes(op="placeholder") if x.name in names
@@ -112,17 +123,41 @@ def _stand_in(model: nn.Module) -> nn.Module:
 def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
     """`model` is our own copy."""
     model.register_forward_pre_hook(lambda _, inputs: records.closed(inputs), prepend=True)
-    model.register_forward_hook(lambda _, __, results: records.opened(results))
+    dropped: set[str] = set()
+    model.register_forward_hook(lambda _, __, results: _plain(records.opened(results), dropped))
+    watch(model)
     token = records.exporting.set(True)
     try:
         # Export would take one tensor given twice for one input.
         inputs = pytree.tree_map_only(Tensor, _copied, records.opened((args, kwargs)))
         with _EXPORTING, hushed():
-            return torch.export.export(model, *inputs, strict=False)
+            exported = torch.export.export(model, *inputs, strict=False)
+    except Unsupported:
+        raise
     except Exception as error:
         raise Unsupported([_explained(error, model)]) from error
     finally:
         records.exporting.reset(token)
+    restore_twins(exported.graph_module)
+    for kind in sorted(dropped):
+        warnings.warn(
+            f"the model's {kind} result is not a tensor or a container that PyTorch knows, and is "
+            "left out; to keep the tensors in it, return them in a tuple, a dict or a dataclass",
+            TosaicWarning,
+            stacklevel=1,
+        )
+    return exported
+
+
+def _plain(results: Any, dropped: set[str]) -> Any:
+    """The results, with None for each opaque object, such as a language model's cache."""
+
+    def is_opaque(x: object) -> bool:
+        return not isinstance(x, _RESULTS)
+
+    opaque = {type(x).__name__ for x in pytree.tree_leaves(results) if is_opaque(x)}
+    dropped |= opaque
+    return pytree.tree_map_only(is_opaque, lambda _: None, results) if opaque else results
 
 
 def _copied(x: Tensor) -> Tensor:

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from tosaic import ops
+from tosaic.errors import InvalidInput
 from tosaic.ir import DType, Node, constant, unsupported
 
 KINDS = (DType.BOOL, DType.INT32, DType.FLOAT32)
@@ -20,6 +22,14 @@ def kind_of(dtype: torch.dtype) -> DType:
     if dtype is torch.bool:
         return DType.BOOL
     return DType.FLOAT32 if dtype.is_floating_point else DType.INT32
+
+
+def check_loaded(name: str, weight: Tensor) -> None:
+    if weight.is_meta or is_lazy(weight):
+        raise InvalidInput(
+            f"{name} has no values: it is {'on the meta device' if weight.is_meta else 'lazy'}",
+            "load the model's weights before compiling it",
+        )
 
 
 def as_node(x: Node | Tensor) -> Node:
