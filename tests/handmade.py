@@ -76,7 +76,12 @@ def streaming(target="ethos-u55-128"):
 
 def noise(program, seed=0):
     random = torch.Generator().manual_seed(seed)
-    return [2 * torch.randn(p.shape, generator=random) for p in program.inputs]
+    return [
+        torch.randint(256, p.device_shape, generator=random).to(getattr(torch, p.dtype))
+        if p.camera
+        else 2 * torch.randn(p.shape, generator=random)
+        for p in program.inputs
+    ]
 
 
 def awkward(target="ethos-u85-256", names=()):

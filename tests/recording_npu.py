@@ -1,11 +1,16 @@
-"""Stands in for an NPU behind tests/driver. It cannot execute commands: it checks each call against
-Vela's output, and computes with Arm's reference model at the offsets that Vela chose."""
+"""Stands in for an NPU behind tests/driver.
+
+It checks each call against Vela's output, runs the commands in the caller's own memory on the
+functional model in tests/npu, and requires the results of Arm's TOSA reference model.
+"""
 
 import ctypes
 from itertools import combinations
 
 import numpy as np
+import torch
 import tosa_reference_model as reference
+from npu import U55, U85, run_command_stream
 
 _INVOKE = ctypes.CFUNCTYPE(
     ctypes.c_int,
@@ -48,21 +53,47 @@ class RecordingNpu:
         assert ctypes.string_at(bases[0], needed[0]) == npu.weights
         self.arenas.append(bases[1])
 
-        def read(port, place):
-            dtype = port.dtype.removeprefix("u")
-            if place is None:
-                return np.zeros(port.device_shape, dtype)
-            raw = ctypes.string_at(bases[place.region] + place.offset, place.size)
-            return np.frombuffer(raw, dtype).reshape(port.device_shape).copy()
+        machine = (U85 if program.target.family == "u85" else U55)(npu, program.target.macs)
+        regions = [(ctypes.c_uint8 * sizes[i]).from_address(bases[i]) for i in range(count)]
+        memory = {i: np.frombuffer(region, "u1") for i, region in enumerate(regions)}
+        machine.memory |= {2: np.zeros(0, "u1")} | memory
 
-        inputs = list(map(read, program.inputs + state, npu.inputs))
-        outputs, status = reference.run(program.tosa, inputs)
-        assert status == reference.GraphStatus.TOSA_VALID
-        for index in (1, 2):  # A real run leaves nothing else in working memory intact.
-            if needed[index]:
-                ctypes.memset(bases[index], 0xA5, needed[index])
+        def read(port, place):
+            if place is None:
+                return np.zeros(port.device_shape, port.dtype)
+            raw = machine.bytes(place.region, place.offset, place.size)
+            return raw.view(port.dtype).reshape(port.device_shape).copy()
+
+        expected = run_reference(program, map(read, program.inputs + state, npu.inputs))
+        machine.run(ctypes.string_at(commands, command_bytes))
+        results = list(map(read, program.outputs + state, npu.outputs))
+        assert [y.tobytes() for y in results] == [y.tobytes() for y in expected]
+        for index in range(1, min(count, 3)):  # Nothing else in working memory is sure to last.
+            memory[index][: needed[index]] = 0xA5
         if self.corrupt:
-            outputs[0].flat[-1] ^= 1
-        for value, place in zip(outputs, npu.outputs, strict=True):
-            assert value.nbytes == place.size
+            results[0].flat[-1] ^= 1
+        for value, place in zip(results, npu.outputs, strict=True):
             ctypes.memmove(bases[place.region] + place.offset, value.tobytes(), place.size)
+
+
+def run_reference(program, stored):
+    """TOSA has no unsigned tensors, so the reference model takes and gives uint8 as int8."""
+    inputs = [x.view(x.dtype.name.removeprefix("u")) for x in map(np.asarray, stored)]
+    outputs, status = reference.run(program.tosa, inputs)
+    assert status == reference.GraphStatus.TOSA_VALID
+    return [np.array(y) for y in outputs]
+
+
+def check_on_the_reference_and_the_npu(program, inputs, steps=1):
+    """`program.run`, the reference model and Vela's commands, if any, must all agree."""
+    program.reset()
+    state, count = [x.initial for x in program.signature.state], len(program.outputs)
+    for _ in range(steps):
+        stored = [np.asarray(x) for x in program.signature.encode(inputs, {}) + state]
+        results = run_reference(program, stored)
+        if program.npu:
+            answers = run_command_stream(program.npu, program.target, stored)
+            assert answers == [y.tobytes() for y in results]
+        tolerance = 1e-5 if program.target.floating else 0
+        expected, state = program.signature.decode(results[:count]), results[count:]
+        torch.testing.assert_close(program.run(*inputs), expected, rtol=0, atol=tolerance)

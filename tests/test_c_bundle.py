@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from compiled import camera, ear
 from handmade import awkward, cnn, int8_input, noise, program_of, streaming
 from recording_npu import RecordingNpu
 
@@ -44,7 +45,7 @@ def port_array(library, side, port):
 def weightless():
     """A uint8 image and a mask in, a mask out, and no constants."""
     image, mask = int8_input(16), Input("mask", TensorType((16,), DType.BOOL))()
-    results = tosa.Reverse(0)(image), tosa.Elementwise("LOGICAL_NOT")(mask)
+    results = tosa.Reverse(0)(image), tosa.Reverse(0)(mask)
     program = program_of(Graph((image, mask), results), "ethos-u85-256")
     kinds = [
         {"dtype": d, "torch_dtype": d, "scale": None, "zero_point": None} for d in ("uint8", "bool")
@@ -60,8 +61,9 @@ def weightless():
 PROGRAMS = {
     "shared_sram": cnn,
     "dedicated_sram": lambda: cnn("ethos-u85-256"),
-    "streaming": streaming,
     "awkward": awkward,
+    "camera": camera,
+    "every_kind_of_state": ear,
 }
 
 
@@ -86,7 +88,7 @@ def test_calls_match_the_simulator(tmp_path, name):
     assert len(npu.arenas) == 6
 
 
-@pytest.mark.parametrize(("make", "steps"), [(cnn, 1), (streaming, 2), (weightless, 1)])
+@pytest.mark.parametrize(("make", "steps"), [(camera, 1), (ear, 2), (weightless, 1)])
 def test_selftest_passes_and_can_fail(tmp_path, make, steps):
     program = make()
     program.export(tmp_path / "net.c")
@@ -156,11 +158,11 @@ def test_any_names_give_valid_c(tmp_path):
 
 @needs("cmake", "make", "arm-none-eabi-gcc")
 def test_links_for_cortex_m55_without_a_heap(tmp_path):
-    cnn("ethos-u85-256").export(tmp_path / "my models" / "eyes", format="c")
-    streaming().export(tmp_path / "ears.c")
+    camera().export(tmp_path / "my models" / "eyes", format="c")
+    ear().export(tmp_path / "ears.c")
     (tmp_path / "main.cpp").write_text(
         '#include "eyes.h"\n#include "ears.h"\n'
-        "int main() { return eyes_selftest() + ears_selftest() + ears_quantize_x0(1.0f); }\n"
+        "int main() { return eyes_selftest() + ears_selftest() + ears_quantize_input(1.0f); }\n"
     )
     (tmp_path / "CMakeLists.txt").write_text(f"""
         cmake_minimum_required(VERSION 3.16)
@@ -191,5 +193,5 @@ def test_links_for_cortex_m55_without_a_heap(tmp_path):
     )
     symbols = {name: (int(at, 16), kind) for at, kind, name in map(str.split, listing.splitlines())}
     assert not {"malloc", "_malloc_r", "_sbrk"} & symbols.keys()
-    for name in ("eyes_arena", "eyes_cache", "ears_arena"):  # Aligned, and taking no flash.
+    for name in ("eyes_arena", "ears_cache", "ears_arena"):  # Aligned, and taking no flash.
         assert (symbols[name][0] % 32, symbols[name][1]) == (0, "b")

@@ -12,7 +12,6 @@ import tosa_reference_model as reference
 from handmade import cnn, cnn_graph, int8_input, noise, program_of, streaming
 from torch.utils._pytree import register_dataclass, tree_flatten
 
-import tosaic
 from tosaic import EthosU, InvalidInput, tosa
 from tosaic.ir import Graph
 from tosaic.program import Port, Structure, describe_structure, load
@@ -222,29 +221,3 @@ def test_text_files_survive_a_change_of_line_endings(tmp_path):
     for file in tmp_path.glob("*.json"):
         file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
     assert load(tmp_path).npu == cnn().npu
-
-
-class CausalConvolution(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv = torch.nn.Conv1d(8, 4, 5)
-        self.register_buffer("history", torch.zeros(1, 8, 4))
-
-    def forward(self, frame):
-        window = torch.cat([self.history, frame], 2)
-        self.history.copy_(window[..., 1:])
-        return self.conv(window)
-
-
-def test_a_stream_does_not_drift():
-    torch.manual_seed(0)
-    model, signal = CausalConvolution().eval(), torch.randn(1, 8, 100)
-    frames = signal.split(1, dim=2)
-    program = tosaic.compile(model, frames[:1], target="ethos-u55-128", calibration=frames)
-    streamed = torch.cat([program.run(frame) for frame in frames], 2)
-    whole = model.conv(torch.nn.functional.pad(signal, (4, 0)))
-    steps = (streamed - whole) / program.outputs[0].scale
-    assert steps.square().mean((0, 1)).reshape(4, 25).mean(1).sqrt().max() < 1
-    # Once the history has filled, 100 frames of running leave no trace.
-    program.reset()
-    assert torch.equal([program.run(frame) for frame in frames[-5:]][-1], streamed[..., -1:])

@@ -5,10 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from compiled import camera, ear, randn, seeded
 from handmade import awkward, cnn, convolve, int8_input, noise, program_of, streaming
 from recording_backend import read_blocks
 from recording_npu import RecordingNpu
 
+import tosaic
 from tosaic.ir import Graph
 
 exir = pytest.importorskip("executorch.exir")
@@ -58,7 +60,7 @@ def in_model_order(ports):
     return sorted(ports, key=lambda port: port.index)
 
 
-@pytest.mark.parametrize("make", [cnn, one_convolution, streaming, reordered])
+@pytest.mark.parametrize("make", [camera, ear, one_convolution, reordered])
 def test_runs_in_the_executorch_runtime(tmp_path, backend, make):
     program = make()
     backend.npu = RecordingNpu(None, program)
@@ -71,9 +73,11 @@ def test_runs_in_the_executorch_runtime(tmp_path, backend, make):
                 noise(program, step)[program.inputs.index(p)]
                 for p in in_model_order(program.inputs)
             ]
+            expected = program.run(*inputs)
             if make is one_convolution:
                 inputs = [inputs[0].contiguous(memory_format=torch.channels_last)]
-            expected = program.run(*inputs)
+            if make is camera:  # The same bytes, under PyTorch's shape.
+                inputs = [inputs[0].permute(0, 3, 1, 2)]
             expected = list(expected) if isinstance(expected, tuple) else [expected]
             torch.testing.assert_close(list(method.execute(inputs)), expected)
 
@@ -90,15 +94,28 @@ def test_quantized_ports_need_no_kernels(tmp_path, backend):
     assert getters == [0.05, -3]
 
 
-def test_agrees_with_the_arm_backend(tmp_path):
+class TwoByTwo(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.dense = torch.nn.Conv2d(3, 4, 3, padding=1), torch.nn.Linear(6, 5)
+
+    def forward(self, image, features):
+        return self.dense(features), self.conv(image).relu()
+
+
+@pytest.mark.parametrize(
+    ("layout", "target"), [("channels_last", "ethos-u55-128"), ("contiguous", "ethos-u85-256")]
+)
+def test_agrees_with_the_arm_backend(tmp_path, layout, target):
     from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
     from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-    inputs = (torch.randn(1, 3, 8, 9).contiguous(memory_format=torch.channels_last),)
-    spec = EthosUCompileSpec("ethos-u55-128")
+    order = torch.channels_last if layout == "channels_last" else torch.contiguous_format
+    inputs = randn(1, 3, 8, 9).contiguous(memory_format=order), randn(1, 6)
+    spec = EthosUCompileSpec(target)
     quantizer = EthosUQuantizer(spec).set_global(get_symmetric_quantization_config())
-    model = torch.export.export(torch.nn.Conv2d(3, 4, 3, padding=1), inputs).module()
+    model = torch.export.export(seeded(TwoByTwo), inputs).module()
     model = prepare_pt2e(model, quantizer)
     model(*inputs)
     exported = torch.export.export(convert_pt2e(model), inputs)
@@ -121,7 +138,8 @@ def test_agrees_with_the_arm_backend(tmp_path):
             ],
         }
 
-    (ours,) = one_convolution().export(tmp_path / "model.pte")
+    options = {"target": target, "layout": layout, "calibration": [inputs]}
+    (ours,) = tosaic.compile(seeded(TwoByTwo), inputs, **options).export(tmp_path / "model.pte")
     assert outline(ours.read_bytes()) == outline(theirs.to_executorch().buffer)
 
 

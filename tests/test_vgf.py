@@ -8,30 +8,29 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from handmade import awkward, cnn, noise, program_of, streaming
+from compiled import camera, ear
+from handmade import awkward, noise, program_of
 
 from tosaic import BackendError, tosa
-from tosaic.ir import DType, Graph, Input, TensorType, constant
+from tosaic.ir import DType, Graph, Input, TensorType
 from tosaic.program import load
-from tosaic.targets import resolve_target
 
 pytest.importorskip("model_converter")
 
-FORMATS = {"int8": "R8_SINT", "int16": "R16_SINT", "int32": "R32_SINT", "float32": "R32_SFLOAT"}
-
-
-def floating():
-    x = Input("x", TensorType((1, 6, 6, 3), DType.FLOAT32))()
-    weight = torch.randn(4, 3, 3, 3, generator=torch.Generator().manual_seed(0)) / 9
-    y = tosa.Conv2d((1, 1, 1, 1), (1, 1), (1, 1))(x, constant(weight), constant([0.1] * 4))
-    graph = Graph((x,), (tosa.Elementwise("TANH")(y),))
-    return program_of(graph, resolve_target("vgf", "float32"))
+FORMATS = {
+    "uint8": "R8_UINT",
+    "int8": "R8_SINT",
+    "int16": "R16_SINT",
+    "int32": "R32_SINT",
+    "float32": "R32_SFLOAT",
+}
 
 
 PROGRAMS = {
-    "int8": lambda: cnn("vgf"),
-    "float32": floating,
-    "streaming": lambda: streaming("vgf"),
+    "camera": lambda: camera("vgf"),
+    "float_camera": lambda: camera("vgf", "float32"),
+    "stream": lambda: ear("vgf"),
+    "float_stream": lambda: ear("vgf", "float32"),
     "awkward": lambda: awkward("vgf"),
 }
 
@@ -78,7 +77,7 @@ def emulate(path, inputs):
     for tensor in (x["tensor"] for x in scenario["resources"] if "tensor" in x):
         file = path.with_name(f"{tensor['uid']}.npy")
         if "src" in tensor:
-            np.save(file, next(inputs))
+            np.save(file, np.ascontiguousarray(next(inputs)))
         else:
             results.append(file)
         tensor["src" if "src" in tensor else "dst"] = str(file)
@@ -88,7 +87,7 @@ def emulate(path, inputs):
     return [np.load(file) for file in results]
 
 
-@pytest.mark.parametrize("name", ["float32", "streaming", "awkward"])
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_emulation_matches_the_simulator(tmp_path, name):
     program = PROGRAMS[name]()
     (path,) = program.export(tmp_path / "model.vgf")

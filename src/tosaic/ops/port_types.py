@@ -6,23 +6,33 @@ from torch import Tensor
 
 from tosaic import tosa
 from tosaic.ir import DType, Node, Quant, TensorType
-from tosaic.ops.lowering import Lowering, convert, reshaped
+from tosaic.ops.lowering import Lowering, convert
 from tosaic.ops.op import Pointwise
-from tosaic.targets import costs
 from tosaic.tosa.fixed_point import split_scale
+
+_UNIT = split_scale([1.0], 32)
+# Any two zero points that lie 128 apart change the sign, and Vela fuses only where one is 0. Fused
+# into an output's producer it saturates at 127, so only a convolution's input may allow it.
+_FROM_UNSIGNED = tosa.Rescale(DType.INT8, *_UNIT, 127, -1, input_unsigned=True)
+_TO_UNSIGNED = tosa.Rescale(DType.INT8, *_UNIT, -1, 127, output_unsigned=True)
+_FROM_FRAME = tosa.Rescale(DType.INT8, *_UNIT, -128, 0, input_unsigned=True)
 
 
 @dataclass(frozen=True, eq=False)
 class Convert(Pointwise):
     """The same values in another type. No other operator reads or writes uint8."""
 
+    is_frame: bool = False
+    """Whether convolutions read the result, around a zero point of 0."""
+
     def evaluate(self, x: Tensor) -> Tensor:
         return x
 
     def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
-        x = _change_sign(x, signed(x.type)) if x.dtype is DType.UINT8 else x
+        if x.dtype is DType.UINT8:
+            x = (_FROM_FRAME if self.is_frame else _FROM_UNSIGNED)(x).typed(signed(x.type))
         x = convert(x, signed(out))
-        return _change_sign(x, out) if out.dtype is DType.UINT8 else x
+        return _TO_UNSIGNED(x) if out.dtype is DType.UINT8 else x
 
 
 def signed(x: TensorType) -> TensorType:
@@ -30,19 +40,3 @@ def signed(x: TensorType) -> TensorType:
     if x.dtype is not DType.UINT8:
         return x
     return replace(x, dtype=DType.INT8, quant=Quant(x.scale, x.zero_point - 128))
-
-
-def _change_sign(x: Node, out: TensorType) -> Node:
-    """Vela fuses this into its neighbour if int8's zero point is 0. If not, it is a pass."""
-    unsigned = x.dtype is DType.UINT8
-    zero_points = x.type.zero_point, out.zero_point
-    op = tosa.Rescale(
-        DType.INT8,
-        *split_scale([1.0], 32),
-        *((z + 128) % 256 - 128 for z in zero_points),
-        input_unsigned=unsigned,
-        output_unsigned=not unsigned,
-    )
-    if x.shape[-1] < costs.FULL_DEPTH and x.size % costs.FULL_DEPTH == 0 and 128 not in zero_points:
-        x = reshaped(x, (x.size // costs.FULL_DEPTH, costs.FULL_DEPTH))
-    return reshaped(op(x), out.shape).typed(out)

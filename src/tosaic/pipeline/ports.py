@@ -11,7 +11,7 @@ from tosaic.frontend import Imported, Tensorlike
 from tosaic.ir import DType, Graph, Node, inverse
 from tosaic.passes import Arranged, optimize
 from tosaic.pipeline.options import Options
-from tosaic.pipeline.samples import samples
+from tosaic.pipeline.samples import samples_and_resets
 from tosaic.pipeline.stated import Statements
 from tosaic.program import Port, Signature, State, describe_structure
 
@@ -27,7 +27,7 @@ class Boundary:
         """Optimises the model behind the ports that the user asks for."""
         stated = Statements.about(imported, options.ports, options.target)
         arranged = optimize(
-            stated.pinned(imported.graph),
+            stated.pinned(imported.graph, options.precision == "int16"),
             options.target,
             options.layout == "channels_last",
             len(imported.state),
@@ -36,8 +36,12 @@ class Boundary:
         return Boundary(imported, arranged, stated)
 
     def samples(self, calibration: Iterable[Any] | None) -> Iterator[list[Tensor]]:
-        given = samples(calibration, self.imported.inputs, self.stated.feeds.values())
-        return map(self.enter, given)
+        """The graph's inputs. Only the first sample of a recording comes with its state."""
+        inputs, continues = self.imported.inputs, False
+        for sample in samples_and_resets(calibration, inputs, self.stated.feeds.values()):
+            if sample is not None:
+                yield self.enter(sample)[: len(inputs) if continues else None]
+            continues = sample is not None
 
     def stored(self, typed: Graph) -> Graph:
         """The graph that is ready to lower, from the one that the quantiser gives."""

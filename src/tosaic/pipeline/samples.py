@@ -17,13 +17,24 @@ from tosaic.progress import track
 
 SEEN_SAMPLES = "tosaic_samples"
 """The key under which a graph module's `meta` holds inputs that tosaic's PT2E quantizer saw."""
-_GIVE_SAMPLES = "pass calibration=[(x1,), (x2,), ...] with 16 or more real inputs, or a DataLoader"
+_GIVE_SAMPLES = (
+    "give 16 or more real inputs: calibration=[x1, x2, ...], a DataLoader, or --calibration FILE"
+)
 
 
 def samples(
     calibration: Iterable[Any] | None, inputs: Sequence[Tensorlike], feeds: Iterable[Feed] = ()
 ) -> Iterator[list[Tensor]]:
-    """Batches of any size are cut or joined to the model's; labels after the inputs are ignored."""
+    return (x for x in samples_and_resets(calibration, inputs, feeds) if x is not None)
+
+
+def samples_and_resets(
+    calibration: Iterable[Any] | None, inputs: Sequence[Tensorlike], feeds: Iterable[Feed] = ()
+) -> Iterator[list[Tensor] | None]:
+    """Batches of any size are cut or joined to the model's; labels after the inputs are ignored.
+
+    None stands between two recordings, for a model that keeps state.
+    """
     if not inputs:
         yield []
         return
@@ -35,6 +46,9 @@ def samples(
     waiting: list[Tensor] = []
     whole = 0
     for number, item in enumerate(track(calibration, "Calibrating"), 1):
+        if item is None:
+            yield None
+            continue
         given = [
             _checked(x, slot, number, cameras.get(slot.name))
             for x, slot in zip(_picked(item, inputs, number), inputs, strict=True)

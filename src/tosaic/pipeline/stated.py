@@ -10,7 +10,7 @@ from tosaic import ops
 from tosaic.backends.camera import WHITE, Camera, Feed, dtype_name
 from tosaic.errors import InvalidInput
 from tosaic.frontend import Imported, Tensorlike
-from tosaic.ir import DType, Graph, Input, Node, Quant, TensorType, located, rebuild
+from tosaic.ir import DType, Graph, Input, Node, Origin, Quant, TensorType, located, rebuild, wide
 from tosaic.ops.port_types import Convert, signed
 from tosaic.targets import Target
 from tosaic.targets.target import choose
@@ -35,8 +35,8 @@ class PortType:
         dtype, scale, zero_point = DType[name.upper()], self.scale, self.zero_point
         if scale is None and zero_point:
             raise InvalidInput("a zero point needs a scale", "give both, or neither")
-        if scale is not None and not 0 < scale < math.inf:
-            raise InvalidInput(f"a port's scale cannot be {scale}", "give a number above 0")
+        if scale is not None and (isinstance(scale, str) or not 0 < scale < math.inf):
+            raise InvalidInput(f"a port's scale cannot be {scale!r}", "give a number above 0")
         if zero_point not in ([0] if name == "int16" else range(dtype.min, dtype.max + 1)):
             fix = "give 0 for int16, and otherwise a whole number that the type can hold"
             raise InvalidInput(f"{zero_point} cannot be a zero point of {name}", fix)
@@ -45,7 +45,7 @@ class PortType:
 
 @dataclass(frozen=True)
 class Statements:
-    """By position among the graph's inputs, which end with its state, and among its outputs."""
+    """By position among the model's inputs, and among its outputs."""
 
     feeds: Mapping[int, Feed]
     inputs: Mapping[int, PortType]
@@ -56,8 +56,7 @@ class Statements:
     def about(
         imported: Imported, ports: Mapping[str, Camera | PortType], target: Target
     ) -> "Statements":
-        state = [Tensorlike(name, tuple(x.shape), x.dtype) for name, x in imported.state]
-        sides = [*imported.inputs, *state], imported.outputs
+        sides = imported.inputs, imported.outputs
         names = [x.name for side in sides for x in side]
         ports = {k if k in names else choose("port", k, names): v for k, v in ports.items()}
         feeds = {
@@ -79,15 +78,18 @@ class Statements:
         """The graph takes a frame as its levels less this one."""
         return self.inputs[index].zero_point - self.feeds[index].black
 
-    def pinned(self, graph: Graph) -> Graph:
-        """The float graph, reading frames, and with a pin that tells the quantiser each type."""
+    def pinned(self, graph: Graph, fine: bool) -> Graph:
+        """The float graph, reading frames, and with a pin that tells the quantiser each type.
+
+        Unless the graph is `fine`, the level that is nearest to the mean will do as padding.
+        """
         entries: dict[Node, Node] = {}
         inputs = list(graph.inputs)
         for i, stated in self.inputs.items():
             x = inputs[i]
             if feed := self.feeds.get(i):
                 inputs[i] = Input(feed.name, TensorType(x.shape, DType.FLOAT32))()
-                with located(next(iter(graph.readers[x]), x).origin):
+                with located(_first_use(graph, x)), wide(fine):
                     real = inputs[i] if self.floating else _pin(inputs[i], stated)
                     entries[x] = ops.cast(_normalized(real, feed, self.zero_level(i)), x.dtype)
             else:
@@ -113,12 +115,15 @@ class Statements:
         """The typed graph, with each port in its stated type, and state the same at both ends."""
         inputs = [x.typed(_stated_type(x, self.inputs.get(i))) for i, x in enumerate(graph.inputs)]
         ports = dict(zip(graph.inputs, inputs, strict=True))
+        frames = {graph.inputs[i] for i in self.feeds}
 
         def visit(node: Node, operands: tuple[Node, ...]) -> Node:
             if ports.get(node, node) is node:
                 return node.reading(operands)
-            with located(next(iter(graph.readers[node]), node).origin):
-                return _as_real(ports[node]) if self.floating else _as(ports[node], node.type)
+            with located(_first_use(graph, node)):
+                if self.floating:
+                    return _as_real(ports[node])
+                return Convert(node in frames)(ports[node]).typed(node.type)
 
         outputs = list(rebuild(graph, visit).outputs)
         for i, y in enumerate(outputs):
@@ -126,8 +131,13 @@ class Statements:
             carried = later >= -state_count
             with located(y.origin):
                 wanted = inputs[later].type if carried else _stated_type(y, self.outputs.get(i))
-                outputs[i] = _as(y, wanted)
+                outputs[i] = y if y.type == wanted else Convert()(y).typed(wanted)
         return Graph(tuple(inputs), tuple(outputs))
+
+
+def _first_use(graph: Graph, x: Node) -> Origin:
+    """The report charges the work on an input to the module that reads it."""
+    return next(iter(graph.readers[x]), x).origin
 
 
 def _port_types(
@@ -189,10 +199,6 @@ def _stated_type(x: Node, stated: PortType | None) -> TensorType:
         return TensorType(x.shape, dtype, Quant(max(high, -low) / dtype.max or 1.0))
     scale = (high - low) / 255 or 1.0
     return TensorType(x.shape, dtype, Quant(scale, round(-low / scale) + dtype.min))
-
-
-def _as(x: Node, wanted: TensorType) -> Node:
-    return x if x.type == wanted else Convert()(x).typed(wanted)
 
 
 def _as_real(port: Node) -> Node:
