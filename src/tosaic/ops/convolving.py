@@ -111,6 +111,8 @@ class Kernel:
         if self.pointwise and not self.depthwise and deep:
             yield from (_Form(group=n) for n in (16, 32) if room and n < outputs <= 36 * n)
             yield from [_Form(zeros=1)] * (inputs <= _THIN_INPUT)
+        if not self.depthwise and self.weight.numel() >= _BAND_BYTES and outputs % 32 == 0:
+            yield _Form(group=outputs // 2)  # Seldom faster, but it changes what Vela buffers.
         if self._unread_columns(x) and self.window.dilation[1] == 1:
             yield _Form(zeros=self._unread_columns(x))
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from tosaic import tosa
-from tosaic.ir import DType, Input, Node, Quant, Shape, TensorType, constant
+from tosaic.ir import DType, Input, Node, Origin, Quant, Shape, TensorType, constant, current_origin
 from tosaic.targets import Target
 from tosaic.tosa.fixed_point import split_scale
 
@@ -15,33 +15,43 @@ T = TypeVar("T")
 UNIT = Quant(1.0)
 
 
+@dataclass(frozen=True)
+class Choice:
+    cycles: list[float]
+    """The cost model's estimate for each option, best first."""
+    origins: set[Origin] = field(default_factory=set)
+
+    def regret(self, rank: int) -> float:
+        return self.cycles[rank] / self.cycles[0] - 1
+
+
 @dataclass
 class Lowering:
     target: Target
     forced: Mapping[Hashable, int] = field(default_factory=dict)
     """For a choice, the rank of the option to take instead of the cost model's best."""
-    offered: dict[Hashable, list[float]] = field(default_factory=dict)
-    """For each choice met, its options' estimated cycles, best first."""
+    offered: dict[Hashable, Choice] = field(default_factory=dict)
+    shared: dict[Hashable, Any] = field(default_factory=dict)
     shares_input: bool = False
     """Whether others read the first operand too. Vela copies such a tensor to reshape it."""
-    _cache: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
     def floating(self) -> bool:
         return self.target.floating
 
     def choose(self, key: Hashable, costs: Mapping[T, float]) -> T:
-        """One of several lowerings that are equally accurate. Equal keys get equal answers."""
+        """One of several lowerings that give the same bits. Equal keys get equal answers."""
         ranked = sorted(costs, key=costs.__getitem__)
         if len(ranked) > 1:
-            self.offered[key] = [costs[option] for option in ranked]
-        return ranked[self.forced.get(key, 0)]
+            choice = self.offered.setdefault(key, Choice([costs[option] for option in ranked]))
+            choice.origins.add(current_origin())
+        return ranked[min(self.forced.get(key, 0), len(ranked) - 1)]
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Shares a constant among the nodes that need it, such as the steps of a recurrence."""
-        if key not in self._cache:
-            self._cache[key] = make()
-        result: T = self._cache[key]
+        if key not in self.shared:
+            self.shared[key] = make()
+        result: T = self.shared[key]
         return result
 
     def operand(self, x: Node, dtype: DType) -> Node:

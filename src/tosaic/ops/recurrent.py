@@ -11,11 +11,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tosaic.ir import DType, Node, wide
-from tosaic.ops.arithmetic import Cast, Mul, add, sub
+from tosaic.ir import Node, wide
+from tosaic.ops.arithmetic import Mul, add, sub
 from tosaic.ops.functions import Clamp, Function
 from tosaic.ops.linear_maps import Conv, linear
 from tosaic.ops.movement import Pin, chunks, concat, narrow, reshape
+from tosaic.ops.port_types import Convert
 
 Kind = Literal["LSTM", "GRU", "RNN_TANH", "RNN_RELU"]
 _Step = Callable[[Node, Sequence[Node]], Sequence[Node]]
@@ -61,7 +62,7 @@ class _Layer:
 
     def _recurred(self, hidden: Node) -> Node:
         with wide(False):  # Like any layer's input. The state itself keeps its 16 bits.
-            narrowed = self.same("recalled", Cast(DType.FLOAT32)(hidden))
+            narrowed = self.same("recalled", Convert()(hidden))
         return self.same("recurred", self._recur(narrowed))
 
     def _plain(self, entered: Node, state: Sequence[Node]) -> Sequence[Node]:

@@ -11,10 +11,11 @@ from tosaic.passes.layout import Arranged, arrange, arrange_ports
 from tosaic.passes.lower import lower
 from tosaic.passes.prune import prune
 from tosaic.passes.tables import fuse_tables
+from tosaic.passes.tiling import tile_channels
 from tosaic.passes.transposes import permute_by_swaps
 from tosaic.targets import Target
 
-__all__ = ["Arranged", "lower", "optimize"]
+__all__ = ["Arranged", "lower", "optimize", "tile_channels"]
 
 _FUSION = (*algebra.RULES, *linear.RULES)
 

@@ -176,7 +176,8 @@ def _widens(x: Node) -> bool:
 
 
 def _factor(rescale: Node) -> float:
-    assert isinstance(op := rescale.op, tosa.Rescale)
+    op = rescale.op
+    assert isinstance(op, tosa.Rescale)
     return op.multiplier[0] / (1 << op.shift[0])
 
 

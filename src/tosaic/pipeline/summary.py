@@ -8,9 +8,9 @@ from torch import Tensor
 
 from tosaic.ir import Graph, Origin, evaluate
 from tosaic.pipeline.accuracy import Typed
+from tosaic.pipeline.built import Built
 from tosaic.pipeline.options import Options
 from tosaic.pipeline.ports import Boundary
-from tosaic.pipeline.schedule import Built
 from tosaic.report import Layer, Report
 from tosaic.targets import EthosU
 

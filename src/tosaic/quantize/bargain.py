@@ -12,7 +12,8 @@ import numpy as np
 
 from tosaic.ir import Graph, Node
 from tosaic.ops import Conv
-from tosaic.quantize.costs import USUAL_BITS, Costs, Width, lifetimes
+from tosaic.ops.memory import lifetimes
+from tosaic.quantize.costs import USUAL_BITS, Costs, Width
 from tosaic.quantize.groups import Group
 from tosaic.targets import Target
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from tosaic.ir import Graph, Node
+from tosaic.ir import Node
 from tosaic.ops import Clamp, Conv, Gather, MatMul, Pin, Reshape, Table, Take
 from tosaic.targets import EthosU, Target, limits
 
@@ -58,21 +58,6 @@ class Costs:
         if isinstance(node.op, Table):
             return 256 if width(node) == width(node.inputs[0]) == 1 else _WIDE_TABLE
         return sum(x.size * width(node) for x in node.inputs if x.value is not None)
-
-
-def lifetimes(graph: Graph) -> dict[Node, slice]:
-    """The positions among the graph's nodes at which each tensor takes memory."""
-    position = {node: i for i, node in enumerate(graph.nodes)}
-    ends = dict.fromkeys(graph.outputs, len(position) - 1)
-    spans = {}
-    for node in reversed(graph.nodes):
-        end = max(ends.get(node, 0), position[node])
-        in_place = isinstance(node.op, Reshape | Clamp | Pin)
-        for x in node.inputs:
-            ends[x] = max(ends.get(x, 0), end if in_place else position[node])
-        if node.value is None and not in_place:
-            spans[node] = slice(position[node], end + 1)
-    return spans
 
 
 def _up(count: int, multiple: int) -> int:
