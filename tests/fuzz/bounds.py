@@ -59,12 +59,12 @@ class Interval:
         return Interval(self.low.where(~condition, low), self.high.where(~condition, high))
 
     def clamped(self, type, reach=1):
-        ends = type.decode(torch.tensor([type.dtype.min, type.dtype.max])) * reach
+        ends = type.decode(torch.tensor([type.dtype.min, type.dtype.max]) * reach)
         return Interval(*(x.clamp(*ends) for x in self))
 
 
-def enclose(graph, inputs, rounding):
-    """An Interval for each output."""
+def enclose(graph, inputs, rounding, means=None):
+    """An Interval for each output. `means` holds each tensor's average, by channel."""
     values = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         if node.value is not None:
@@ -79,7 +79,10 @@ def enclose(graph, inputs, rounding):
             exact = _meaning(node.op, operands, node)
             exact = exact.widened(_float_error(node, exact, operands))
         else:
-            exact = _lowered(node, [_stored(x, values[x], node) for x in node.inputs], rounding)
+            operands = [_stored(x, values[x], node) for x in node.inputs]
+            exact = _lowered(node, operands)
+            if rounding is Rounding.ANY and isinstance(node.op, ops.Conv):
+                exact = exact.widened(_weight_error(node, operands[0], means[node.inputs[0]]))
         values[node] = exact if rounding is Rounding.FLOAT else _rounded(exact, node.type, rounding)
     for y in graph.outputs:
         if y.value is not None and y.dtype is DType.FLOAT32:  # It is stored at 16 bits or more.
@@ -203,7 +206,7 @@ def _float_error(node, result, operands):
     return FLOAT_ERROR * _terms(node, result, operands) if node.dtype is DType.FLOAT32 else 0.0
 
 
-def _lowered(node, operands, rounding):
+def _lowered(node, operands):
     """An operator's result just before it is rounded to its type."""
     op, x = node.op, operands[0]
     types = [x.type for x in node.inputs if x.type.quant]
@@ -212,6 +215,11 @@ def _lowered(node, operands, rounding):
         gap = _meaning(ops.Add((1, -1)), operands, node)
         gap = gap.widened(_ADDER_UNIT[bits] * _coarsest_step(node, operands))
         return _meaning(op, [gap, Interval.of(torch.zeros(()))], node)
+    if not node.dtype.min <= node.type.zero_point <= node.dtype.max:
+        # An output whose range leaves out zero is stored shifted, and its port shifts it back.
+        return Interval(
+            *(end + (types[0].zero_point - node.type.zero_point) * node.type.scale for end in x)
+        )
     result = _meaning(op, operands, node)
     if node.dtype is DType.INT32 or isinstance(op, ops.Compare):
         return result
@@ -221,10 +229,7 @@ def _lowered(node, operands, rounding):
             stored, steps = op.stored_weights(types[0], node.type)
             steps = steps.double()[:, None, None, None]
             error = steps.flatten() * types[0].scale / 2  # The bias is a whole number too.
-            if rounding is Rounding.NEAREST:
-                result = _convolved(op, x, stored * steps)
-            else:
-                error = error + _weighted(op, x.size, steps.expand_as(stored))
+            result = _convolved(op, x, stored * steps)
         case ops.Add():
             error = _ADDER_UNIT[bits] * _coarsest_step(node, operands) * max(map(abs, op.weights))
         case ops.Masked():
@@ -241,7 +246,7 @@ def _lowered(node, operands, rounding):
             ]
             error = x.low.shape[2] * op.gain * spans[0] * spans[1] / 32767
         case ops.Table() if bits == 16 or node.dtype is DType.INT16:
-            result = result.clamped(node.type)
+            result |= result.clamped(node.type)
             error = _interpolation_error(op, x, types[0], node.type)
         case ops.Resize():
             error = FLOAT_ERROR * x.size.max() + types[0].scale / 2 * (
@@ -250,6 +255,15 @@ def _lowered(node, operands, rounding):
     widest = 16 if isinstance(op, ops.Sum) else bits
     exact = op.moves and all(t.quant == node.type.quant for t in types)
     return result.widened(error + result.size * _MULTIPLIER_ERROR[widest] * (not exact))
+
+
+def _weight_error(node, x, means):
+    """Each weight is within a step, and the bias makes good that error at the average input."""
+    op = node.op
+    stored, steps = op.stored_weights(node.inputs[0].type, node.type)
+    steps = steps.double()[:, None, None, None].expand_as(stored)
+    means = means.abs().reshape(-1, 1, 1, 1) if op.depthwise else means.abs()
+    return _weighted(op, x.size, steps) + (steps * means).sum((1, 2, 3))
 
 
 def _span(type):

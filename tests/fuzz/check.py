@@ -3,6 +3,7 @@
 import random
 import traceback
 import warnings
+from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -17,6 +18,7 @@ import tosaic
 from fuzz.bounds import Interval, Rounding, enclose
 from fuzz.script import Model
 from tosaic import pipeline
+from tosaic.ir import Graph, evaluate
 from tosaic.targets import all_targets
 
 
@@ -123,17 +125,31 @@ class Subject:
 class _Stages:
     """The semantic graph before and after quantisation, and the ports that they share."""
 
-    boundary: pipeline.Boundary = None
-    quantised: object = None
+    boundary: pipeline.Boundary
+    quantised: Graph
+    calibration: list
+
+    @cached_property
+    def means(self):
+        seen = defaultdict(list)
+
+        def watch(node, value):
+            seen[node].append(value.double().reshape(-1, *value.shape[-1:]))
+            return value
+
+        for sample in self.calibration:
+            evaluate(self.quantised, self.boundary.enter(sample), watch)
+        return {node: torch.cat(values).mean(0) for node, values in seen.items()}
 
     def enclose(self, sample, rounding):
         graph = self.boundary.arranged.graph if rounding is Rounding.FLOAT else self.quantised
-        bounds = enclose(graph, self.boundary.enter(sample), rounding)
+        bounds = enclose(
+            graph, self.boundary.enter(sample), rounding, rounding is Rounding.ANY and self.means
+        )
         return list(map(Interval, *map(self.boundary.leave, zip(*bounds, strict=True))))
 
 
 def _compile(exported, samples, setup):
-    stages = _Stages()
     with (
         mock.patch.object(
             pipeline.Boundary, "stored", autospec=True, side_effect=pipeline.Boundary.stored
@@ -141,9 +157,7 @@ def _compile(exported, samples, setup):
         mock.patch.object(pipeline, "build", wraps=pipeline.build) as build,
     ):
         program = tosaic.compile(exported, calibration=samples, **asdict(setup))
-    stages.boundary = stored.call_args.args[0]
-    stages.quantised = build.call_args.args[0]
-    return program, stages
+    return program, _Stages(stored.call_args.args[0], build.call_args.args[0], samples)
 
 
 def _run(program, sample):

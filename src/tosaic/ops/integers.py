@@ -37,6 +37,9 @@ class Quotient(Pointwise):
 
         # (2x − d + 1) / 2d is always nearer to the quotient than to any other integer.
         divisor = int(y.value)
+        if divisor == 1:
+            return x
         shift = 30 + (2 * divisor - 1).bit_length()
         centred = tosa.Elementwise("SUB")(tosa.Mul()(x, number(2)), number(divisor - 1))
-        return tosa.Mul(shift)(centred, number(round(2**shift / (2 * divisor))))
+        # Not MUL's own shift: past 31 bits, Vela rounds that twice.
+        return tosa.Rescale(DType.INT32, (round(2**shift / (2 * divisor)),), (shift,))(centred)

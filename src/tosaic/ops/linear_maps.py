@@ -125,7 +125,8 @@ def convolution(
     edges = [*padding[0], *padding[1]]
     for i in (0, 1):  # A window must touch the image, so other padding is explicit.
         span = (weight.shape[2 + i] - 1) * dilation[i] + 1
-        kept = [min(max(n, 0), span - 1) for n in padding[i]]
+        most = span - 1 if x.shape[2 + i] >= dilation[i] else 0  # Taps can straddle a thin image.
+        kept = [min(max(n, 0), most) for n in padding[i]]
         x = pad(x, 2 + i, padding[i][0] - kept[0], padding[i][1] - kept[1])
         edges[2 * i : 2 * i + 2] = kept
     rates = [rate if taps > 1 else 1 for rate, taps in zip(dilation, weight.shape[2:], strict=True)]

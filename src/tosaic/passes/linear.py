@@ -175,7 +175,8 @@ def absorb_zero_padding(m: Match[Conv]) -> Node | None:
         if margin is not None and not margin.any() and touches and len(parts) > 1:
             pad[side] += length
             del parts[end]
-    if len(parts) == len(m.x.inputs):
+    thin = sum(part.shape[join.axis] for part in parts) < m.op.window.dilation[i]
+    if thin or len(parts) == len(m.x.inputs):
         return None
     window = Window(m.op.window.stride, (pad[0], pad[1], pad[2], pad[3]), m.op.window.dilation)
     return replace(m.op, window=window)(concat(parts, join.axis))

@@ -3,7 +3,7 @@
 Every rewrite keeps the bits, and leaves alone whatever Vela fuses or hands on correctly.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -14,12 +14,13 @@ from tosaic.ops.lowering import copied, reshaped, unscaled
 from tosaic.targets import Target, limits
 
 _Windowed = tosa.Conv2d | tosa.DepthwiseConv2d | tosa.MaxPool2d
+_InParts = tosa.Slice | tosa.Concat
 
 
 def avoid_vela_faults(graph: Graph, npu: Target) -> Graph:
     graph = _mended(graph, npu, _widen_by_product)
     if limits.is_small_npu(npu):
-        graph = _mended(graph, npu, _scale_by_product)
+        graph = _mended(graph, npu, _scale_whole_tensors)
     graph = _mended(graph, npu, _copy_slices)
     return Graph(graph.inputs, tuple(_kept(graph, y) for y in graph.outputs))
 
@@ -30,8 +31,12 @@ class _Fusion:
     def __init__(self, graph: Graph, npu: Target) -> None:
         self.npu, self._readers, self._outputs = npu, graph.readers, set(graph.outputs)
 
-    def only_reader(self, x: Node) -> Node | None:
+    def readers(self, x: Node) -> Iterator[Node]:
         """Vela removes reshapes before it fuses."""
+        for reader in self._readers[x]:
+            yield from self.readers(reader) if isinstance(reader.op, tosa.Reshape) else [reader]
+
+    def only_reader(self, x: Node) -> Node | None:
         if len(readers := self._readers[x]) != 1 or x in self._outputs:
             return None
         return (
@@ -51,10 +56,10 @@ class _Fusion:
         match source.op:
             case tosa.Table():
                 return factor == 2**-7 and rescale.dtype is DType.INT16
-            case tosa.Mul(0) | tosa.Elementwise("ADD" | "SUB"):
+            case tosa.Mul() | tosa.Elementwise("ADD" | "SUB"):
                 scales = self._takes_narrow_operands(source) and rescale.dtype.bits <= 16
                 return scales or (factor.as_integer_ratio()[0] == 1)
-            case tosa.Mul() | tosa.Elementwise("MAXIMUM" | "MINIMUM"):
+            case tosa.Elementwise("MAXIMUM" | "MINIMUM"):
                 return factor == 1
         return isinstance(source.op, _Windowed | tosa.MatMul | tosa.Resize | tosa.Reduce)
 
@@ -103,22 +108,18 @@ def _widen_by_product(fusion: _Fusion, old: Node, node: Node) -> Node:
     return product if unit and op.dtype is DType.INT32 else replace(op, input_zp=0)(product)
 
 
-def _scale_by_product(fusion: _Fusion, old: Node, node: Node) -> Node:
-    """Ethos-U55 scales 32 bits with a multiplication, and Vela's own forgets every slice.
+def _scale_whole_tensors(fusion: _Fusion, old: Node, node: Node) -> Node:
+    """Ethos-U55 scales 32 bits with a multiplication, and Vela's forgets every slice.
 
     It would read a slice from the tensor's start, and write a part of a concatenation there too.
     """
-    op = node.op
-    if not isinstance(op, tosa.Rescale) or node.inputs[0].dtype is not DType.INT32:
+    if not isinstance(node.op, tosa.Rescale) or node.inputs[0].dtype is not DType.INT32:
         return node
     if fusion.joins_source(old):
         return node
-    (multiplier,), (shift,) = op.multiplier, op.shift
-    factor = constant(torch.full((1,) * node.rank, multiplier), DType.INT32)
-    product = tosa.Mul(shift)(node.inputs[0], factor)
-    if op.dtype is DType.INT32:
-        return product
-    return replace(op, multiplier=(1 << 30,), shift=(30,))(product)
+    if isinstance(_source(old.inputs[0]).op, _InParts):
+        node = node.reading([copied(node.inputs[0])])
+    return copied(node) if any(isinstance(r.op, _InParts) for r in fusion.readers(old)) else node
 
 
 def _copy_slices(_: _Fusion, old: Node, node: Node) -> Node:

@@ -16,7 +16,7 @@ from tosaic.quantize.statistics import Statistics
 Span = tuple[float, float]
 EVERYTHING = (-math.inf, math.inf)
 
-_CLIP_COST = 1.5
+_CLIP_COST = 3.0
 """Clipping errs the same way in neighbouring values, so it costs this many times its square."""
 _TAIL = 12
 """How many of the largest values show how fast a tail falls away."""
@@ -48,7 +48,8 @@ class Ranges:
         if gains.keys().isdisjoint(exits) and (grid := self._grid(tuple(exits))):
             seen = _hull([(0.0, 0.0), *(self._extents[node].span for node in exits)])
             for span in (_hull([seen, (low, high)]), seen):
-                if parts := math.floor(grid / covering(span, dtype).scale * 1.001):
+                slack = 1 + 0.1 / dtype.max  # For `_tidy`; the far end is still within a step.
+                if parts := math.floor(grid / covering(span, dtype).scale * slack):
                     return _starting_at(span[0], grid / parts, dtype)
         if off_zero and dtype is DType.INT8 and 1e-3 < (high - low) / (max(high, -low) or 1) < 0.7:
             return _starting_at(low, _tidy((high - low) / 255), dtype)
