@@ -104,7 +104,7 @@ def compile(
         if precision is None and not resolved.floating and frontend.rounds_to_16_bits(exported):
             options = replace(options, precision="int16")
         with torch.no_grad():
-            if may_split and not is_whole(exported, resolved):
+            if may_split and not is_whole(exported, options):
                 return compile_split(exported, calibration, options)
             return compile_imported(frontend.import_program(exported), calibration, options)
 

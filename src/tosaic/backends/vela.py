@@ -119,10 +119,11 @@ def compile_for_npu(
 
 def _system(target: EthosU) -> str:
     cores = 2 if target.name == "ethos-u65-512" else 1
+    ini = target.ini.encode("ascii", "replace").decode()  # Vela stops reading at other letters.
     return (
         f"[architecture]\nmacs={target.macs // cores}\ncores={cores}\n"
         f"[vela]\nsystem_config_name={target.system_config}\n"
-        f"memory_mode_name={target.memory_mode}\n{target.ini}"
+        f"memory_mode_name={target.memory_mode}\n{ini}"
     )
 
 

@@ -57,6 +57,9 @@ def _compile(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, required=True, metavar="FOLDER", help="where to save it"
     )
+    parser.add_argument(
+        "--fallback", choices=("cpu",), help="run what the target cannot on ExecuTorch's kernels"
+    )
 
     add = parser.add_argument_group("accuracy").add_argument
     add("--calibration", type=Path, metavar="DATA", help=f"typical inputs: {_DATA}")

@@ -22,6 +22,8 @@ from tosaic.fallback.delegates import STATE, Joined
 from tosaic.fallback.plan import plan
 from tosaic.fallback.source import Source
 from tosaic.frontend import import_program, rounds_to_16_bits
+from tosaic.frontend.interpreter import is_static
+from tosaic.ir import unsupported
 from tosaic.pipeline import compile_imported
 from tosaic.pipeline.options import Options, precision_for
 from tosaic.pipeline.samples import seen_samples
@@ -147,7 +149,7 @@ class VgfPartitioner(EthosUPartitioner):
 def _compiled(
     exported: ExportedProgram, calibration: Iterable[Any] | None, options: Options
 ) -> tuple[Joined, Report]:
-    if not is_whole(exported, options.target):
+    if not is_whole(exported, options):
         planned = plan(Source(exported), calibration, replace(options, layout="contiguous"))
         return Joined(planned.flow, planned.bodies), planned.report
     program = compile_imported(import_program(exported), calibration, options)
@@ -160,6 +162,9 @@ def _recorded_inputs(exported: ExportedProgram) -> list[Any]:
     """Stand-ins for the flat inputs, in the same order in memory."""
     specs = zip(exported.graph.nodes, exported.graph_signature.input_specs, strict=False)
     likes = [node.meta["val"] for node, spec in specs if not spec.target]
+    if not all(is_static(x) for x in likes if isinstance(x, Tensor)):
+        cause = "the program was exported with dynamic shapes, and TOSA needs fixed ones"
+        raise unsupported(cause, "export it again, without dynamic_shapes")
     return [
         torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) if isinstance(x, Tensor) else x
         for x in likes

@@ -10,21 +10,16 @@ from tosaic.backends.deployment import import_extra
 from tosaic.errors import Unsupported
 from tosaic.fallback.plan import plan
 from tosaic.fallback.source import Source
-from tosaic.frontend import import_program
+from tosaic.frontend import import_graph
 from tosaic.frontend.tracing import hushed
-from tosaic.passes import optimize
+from tosaic.pipeline.obstacles import find_obstacles
 from tosaic.pipeline.options import Options
 from tosaic.program import Program
 from tosaic.targets import Target
 
 
-def is_whole(exported: ExportedProgram, target: Target) -> bool:
-    try:
-        imported = import_program(exported)
-        optimize(imported.graph, target, False, len(imported.state))
-    except Unsupported:
-        return False
-    return True
+def is_whole(exported: ExportedProgram, options: Options) -> bool:
+    return not find_obstacles(import_graph(exported), options.target, options.precision)
 
 
 def compile_split(

@@ -9,12 +9,12 @@ from executorch.runtime import Runtime
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
-from tosaic.errors import Obstacle, Unsupported
 from tosaic.fallback.delegates import Joined
 from tosaic.fallback.plan import Plan
-from tosaic.fallback.source import Source, blank
+from tosaic.fallback.source import Source, blank, first_line
 from tosaic.frontend.importer import output_names
 from tosaic.frontend.tracing import hushed
+from tosaic.ir import unsupported
 from tosaic.program import Port, Program, Signature, describe_structure
 from tosaic.program.split import SplitProgram, TargetPart, method_name
 from tosaic.targets import Target
@@ -34,11 +34,10 @@ def assemble(exported: ExportedProgram, source: Source, plan: Plan, target: Targ
                 loaded.load_method(name)  # This fails if an operator has no kernel.
             pte = whole and _pte({"forward": (whole, tuple(map(blank, source.inputs)))})
     except Exception as error:
-        summary = next(iter(str(error).strip().splitlines()), type(error).__name__)
         names = ", ".join(dict.fromkeys(plan.report.host_ops))
-        cause = f"ExecuTorch cannot run what is left to the CPU ({names}): {summary}"
+        cause = f"ExecuTorch cannot run what is left to the CPU ({names}): {first_line(error)}"
         fix = "write those with other operations, or do them outside the model"
-        raise Unsupported([Obstacle("the model", "", cause, fix)]) from error
+        raise unsupported(cause, fix) from error
 
     parts = [
         TargetPart(x.tosa, x.inputs, x.outputs) if isinstance(x, Program) else None

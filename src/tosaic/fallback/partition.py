@@ -7,12 +7,12 @@ from operator import getitem
 
 from torch import fx
 
-from tosaic.errors import Obstacle, Unsupported
+from tosaic.errors import Unsupported
 from tosaic.fallback.source import Source, as_exported, has_fixed_shape
-from tosaic.frontend import import_program
+from tosaic.frontend import import_graph
 from tosaic.frontend.interpreter import DATA_DEPENDENT
-from tosaic.passes import optimize
-from tosaic.targets import Target
+from tosaic.pipeline.obstacles import find_obstacles
+from tosaic.pipeline.options import Options
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Part:
     outputs: list[fx.Node]
 
 
-def partition(source: Source, target: Target) -> tuple[list[Part], dict[fx.Node, str]]:
+def partition(source: Source, options: Options) -> tuple[list[Part], dict[fx.Node, str]]:
     """The parts in order, and why the target cannot run each operator that it leaves."""
     refused = {node: DATA_DEPENDENT[0] for node in source.calls if not has_fixed_shape(node)}
     while True:  # One obstacle may hide others, such as those of later passes.
@@ -32,24 +32,20 @@ def partition(source: Source, target: Target) -> tuple[list[Part], dict[fx.Node,
             node: cause
             for part in parts
             if not part.on_host
-            for node, cause in _refusals(source, part, target).items()
+            for node, cause in _refusals(source, part, options).items()
         }
         if not found:
             return parts, refused
         refused |= found
 
 
-def _refusals(source: Source, part: Part, target: Target) -> dict[fx.Node, str]:
+def _refusals(source: Source, part: Part, options: Options) -> dict[fx.Node, str]:
     """Tries the part with each operator as a module of its own, which obstacles then name."""
     module = source.module(part.inputs, part.outputs)
     copies = [node for node in module.graph.nodes if node.op == "call_function"]
     for node, copy in zip(part.calls, copies, strict=True):
         copy.meta["nn_module_stack"] = {node.name: (node.name, "")}
-    obstacles: Collection[Obstacle] = ()
-    try:
-        optimize(import_program(as_exported(module)).graph, target, False)
-    except Unsupported as error:
-        obstacles = error.obstacles
+    obstacles = find_obstacles(import_graph(as_exported(module)), options.target, options.precision)
     causes = {obstacle.module: obstacle.cause for obstacle in obstacles}
     found = {node: causes[node.name] for node in part.calls if node.name in causes}
     if obstacles and not found:
@@ -58,13 +54,15 @@ def _refusals(source: Source, part: Part, target: Target) -> dict[fx.Node, str]:
 
 
 def _on_host(source: Source, refused: Collection[fx.Node]) -> set[fx.Node]:
-    host, idle = set(refused), set()
-    """Idle operators only view or round what the CPU holds, which is not worth a part."""
+    """Also takes what only views or rounds the CPU's tensors for it, which is not worth a part."""
+    host, idle = set(refused), set[fx.Node]()
     for node in source.calls:
         operands = node.all_input_nodes
         if not all(map(has_fixed_shape, operands)) or (_picks(node) and operands[0] in host):
             host.add(node)
-        elif _is_light(node) and all(x in host | idle or x.op == "placeholder" for x in operands):
+        elif _is_light(node) and all(
+            x in host or x in idle or x.op == "placeholder" for x in operands
+        ):
             idle.add(node)
     for node in reversed(source.calls):
         if node in idle and all(user in host or user.op == "output" for user in node.users):

@@ -35,7 +35,7 @@ class Plan:
 
 def plan(source: Source, calibration: Iterable[Any] | None, options: Options) -> Plan:
     _check(source, options)
-    parts, refused = partition(source, options.target)
+    parts, refused = partition(source, options)
     slots = [Tensorlike(x.name, tuple(blank(x).shape), blank(x).dtype) for x in source.inputs]
     given = [] if calibration is None else list(samples(calibration, slots))
     values = {node: i for i, node in enumerate(source.inputs)}

@@ -10,11 +10,16 @@ from torch.export import graph_signature as signatures
 from torch.utils._pytree import tree_structure
 
 from tosaic.frontend.interpreter import is_static
+from tosaic.ir import unsupported
 
 
 class Source:
     def __init__(self, exported: ExportedProgram) -> None:
-        exported = exported.run_decompositions({})  # With no table, this only removes mutation.
+        try:
+            exported = exported.run_decompositions({})  # With no table, this removes only mutation.
+        except Exception as error:
+            cause = f"PyTorch cannot trace the model again, to divide it: {first_line(error)}"
+            raise unsupported(cause, "remove the obstacles that `tosaic check` lists") from error
         signature, graph = exported.graph_signature, exported.graph
         self.mutated = [*signature.buffers_to_mutate.values()]
         self.mutated += signature.user_inputs_to_mutate.values()
@@ -111,6 +116,10 @@ def has_fixed_shape(node: fx.Node) -> bool:
     value = node.meta.get("val")
     parts = value if isinstance(value, tuple | list) else [value]
     return all(x is None or (isinstance(x, Tensor) and is_static(x)) for x in parts)
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".strip().splitlines()[0]
 
 
 def blank(node: fx.Node) -> Tensor:

@@ -25,6 +25,7 @@ def choose(what: str, name: object, known: Collection[str]) -> str:
     wanted = str(name).strip().lower()
     if wanted in spellings:
         return spellings[wanted]
-    nearest = [spellings[match] for match in get_close_matches(wanted, spellings, cutoff=0.5)]
+    begun = [option for option in spellings if wanted and option.startswith(wanted)]
+    nearest = [spellings[x] for x in begun or get_close_matches(wanted, spellings, cutoff=0.5)]
     fix = f"did you mean {' or '.join(nearest)}?" if nearest else f"use one of {', '.join(known)}"
     raise InvalidInput(f"there is no {what} named {name!r}", fix)

@@ -40,6 +40,7 @@ def main(options: Namespace) -> Result:
         flash=options.flash,
         min_sqnr_db=options.min_sqnr_db,
         recipe=options.recipe,
+        fallback=options.fallback,
     )
     program.save(options.output)
 
@@ -54,7 +55,10 @@ def main(options: Namespace) -> Result:
 def _slots(exported: ExportedProgram) -> list[Slot]:
     inputs = exported.graph_signature.user_inputs
     return [
-        Slot(node.name, tuple(map(int, value.shape)), value.dtype)
+        # int() would fix a dynamic size, and the compiler is to refuse it by name.
+        Slot(
+            node.name, tuple(n if type(n) is int else n.node.hint for n in value.shape), value.dtype
+        )
         for node in exported.graph.find_nodes(op="placeholder")
         if node.name in inputs and isinstance(value := node.meta.get("val"), torch.Tensor)
     ]

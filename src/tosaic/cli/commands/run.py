@@ -44,6 +44,11 @@ def main(options: Namespace) -> Result:
     )
     if file:
         rows = list(results)
+        if ragged := [name for name in names if len({row[name].shape for row in rows}) > 1]:
+            raise InvalidInput(
+                f"the size of {ragged[0]} differs between samples, so {file} cannot stack them",
+                "use --json in place of -o, or run one sample at a time",
+            )
         _save(file, {name: np.stack([row[name] for row in rows]) for name in names})
         return Result(f"Saved in {file}", {"file": str(file), "inputs": samples.origins})
 
@@ -73,7 +78,7 @@ def _summary(y: Array) -> str:
         text = " ".join(map(spell, y.flat))
     else:
         text = f"shape {list(y.shape)}, from {spell(y.min())} to {spell(y.max())}"
-    is_scores = y.dtype.kind == "f" and y.squeeze().ndim == 1
+    is_scores = y.dtype.kind == "f" and y.squeeze().ndim == 1 and y.size > 0
     return f"{text} (largest at {y.argmax()})" if is_scores else text
 
 
