@@ -135,12 +135,12 @@ def camera(target="ethos-u55-128", precision=None):
 
 
 @cache
-def _ear(target, precision):
+def _streaming(kind, target, precision):
     frames = list(randn(32, 1, 8))
     options = {"target": target, "calibration": frames, "precision": precision}
-    return tosaic.compile(seeded(Ear), (frames[0],), **options)
+    return tosaic.compile(seeded(kind), (frames[0],), **options)
 
 
-def ear(target="ethos-u85-256", precision=None):
-    (program := _ear(target, precision)).reset()
+def ear(target="ethos-u85-256", precision=None, kind=Ear):
+    (program := _streaming(kind, target, precision)).reset()
     return program

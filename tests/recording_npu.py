@@ -5,13 +5,17 @@ functional model in tests/npu, and requires the results of Arm's TOSA reference 
 """
 
 import ctypes
+import subprocess
 from itertools import combinations
+from pathlib import Path
 
 import numpy as np
 import torch
 import tosa_reference_model as reference
 from npu import U55, U85, run_command_stream
 
+DRIVER = Path(__file__).parent / "driver"
+WARNINGS = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Wshadow", "-Werror"]
 _INVOKE = ctypes.CFUNCTYPE(
     ctypes.c_int,
     ctypes.c_void_p,
@@ -20,6 +24,13 @@ _INVOKE = ctypes.CFUNCTYPE(
     ctypes.POINTER(ctypes.c_size_t),
     ctypes.c_int,
 )
+
+
+def build_with_driver(folder, *flags):
+    sources = [*folder.glob("*.c"), DRIVER / "recording_driver.c"]
+    options = ["-std=c99", "-O1", *WARNINGS, "-shared", "-fPIC", f"-I{DRIVER}", f"-I{folder}"]
+    subprocess.run(["gcc", *options, *flags, *sources, "-lm", "-o", folder / "a.so"], check=True)
+    return ctypes.CDLL(str(folder / "a.so"))
 
 
 class RecordingNpu:

@@ -4,20 +4,17 @@ import ctypes
 import shutil
 import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from compiled import camera, ear
 from handmade import awkward, cnn, int8_input, noise, program_of, streaming
-from recording_npu import RecordingNpu
+from recording_npu import DRIVER, WARNINGS, RecordingNpu, build_with_driver
 
 from tosaic import tosa
 from tosaic.ir import DType, Graph, Input, TensorType
 
-DRIVER = Path(__file__).parent / "driver"
-WARNINGS = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Wshadow", "-Werror"]
 HOSTILE_NAMES = ["*/ #error\n", "in-put", "IN.PUT", "", "int", "größe", "in_put_2"]
 
 
@@ -27,13 +24,6 @@ def needs(*tools):
 
 
 pytestmark = needs("gcc")
-
-
-def build(folder, *flags):
-    sources = [*folder.glob("*.c"), DRIVER / "recording_driver.c"]
-    options = ["-std=c99", "-O1", *WARNINGS, "-shared", "-fPIC", f"-I{DRIVER}", f"-I{folder}"]
-    subprocess.run(["gcc", *options, *flags, *sources, "-lm", "-o", folder / "a.so"], check=True)
-    return ctypes.CDLL(str(folder / "a.so"))
 
 
 def port_array(library, side, port):
@@ -71,7 +61,7 @@ PROGRAMS = {
 def test_calls_match_the_simulator(tmp_path, name):
     program = PROGRAMS[name]()
     program.export(tmp_path / "net.c")
-    library = build(tmp_path)
+    library = build_with_driver(tmp_path)
     npu = RecordingNpu(library, program)
     for step in range(6):
         if step == 4:
@@ -92,7 +82,7 @@ def test_calls_match_the_simulator(tmp_path, name):
 def test_selftest_passes_and_can_fail(tmp_path, make, steps):
     program = make()
     program.export(tmp_path / "net.c")
-    library = build(tmp_path)
+    library = build_with_driver(tmp_path)
     npu = RecordingNpu(library, program)
     assert library.net_selftest() == 0
     npu.corrupt = True
@@ -105,7 +95,7 @@ def test_selftest_passes_and_can_fail(tmp_path, make, steps):
 def test_helpers_round_as_the_ports_do(tmp_path):
     program = awkward()
     program.export(tmp_path / "net.c")
-    library = build(tmp_path)
+    library = build_with_driver(tmp_path)
     for port, result in zip(program.inputs[1:], program.outputs, strict=False):
         kind = np.ctypeslib.as_ctypes_type(port.dtype)
         quantize = ctypes.CFUNCTYPE(kind, ctypes.c_float)((f"net_quantize_{port.name}", library))
@@ -130,7 +120,7 @@ def test_two_models_in_one_image(tmp_path, shared):
         '#include "first.h"\n#include "second.h"\n'
         "uint8_t pool[FIRST_ARENA_BYTES] __attribute__((aligned(FIRST_ARENA_ALIGNMENT)));\n"
     )
-    library = build(tmp_path, *["-DFIRST_ARENA=pool", "-DSECOND_ARENA=pool"] * shared)
+    library = build_with_driver(tmp_path, *["-DFIRST_ARENA=pool", "-DSECOND_ARENA=pool"] * shared)
     npu = RecordingNpu(library, first, second)
     assert (library.first_selftest(), library.second_selftest()) == (0, 0)
     assert len(set(npu.arenas)) == (1 if shared else 2)
@@ -151,7 +141,7 @@ def test_any_names_give_valid_c(tmp_path):
     ]
     names = [program.export(tmp_path / f"{file}.C")[0].stem for file in files]
     assert len(set(names)) == len(files)
-    library = build(tmp_path)
+    library = build_with_driver(tmp_path)
     npu = RecordingNpu(library, program)
     assert [library[f"{name}_selftest"]() for name in names] == [0] * len(npu.arenas) == [0] * 9
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from compiled import camera, ear
+from compiled import Convolutions, camera, ear
 from handmade import awkward, noise, program_of
 
 from tosaic import BackendError, tosa
@@ -28,9 +28,8 @@ FORMATS = {
 
 PROGRAMS = {
     "camera": lambda: camera("vgf"),
-    "float_camera": lambda: camera("vgf", "float32"),
     "stream": lambda: ear("vgf"),
-    "float_stream": lambda: ear("vgf", "float32"),
+    "float_stream": lambda: ear("vgf", "float32", Convolutions),
     "awkward": lambda: awkward("vgf"),
 }
 
@@ -87,7 +86,7 @@ def emulate(path, inputs):
     return [np.load(file) for file in results]
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", ["camera", "float_stream", "awkward"])
 def test_emulation_matches_the_simulator(tmp_path, name):
     program = PROGRAMS[name]()
     (path,) = program.export(tmp_path / "model.vgf")

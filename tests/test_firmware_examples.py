@@ -1,0 +1,53 @@
+"""The examples that end in firmware: their Python side, and then their C side on a stand-in NPU."""
+
+import ctypes
+import re
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from recording_npu import RecordingNpu, build_with_driver
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+
+
+@pytest.fixture
+def run_example(tmp_path, monkeypatch, capsys):
+    def run(name):
+        monkeypatch.setattr(sys, "argv", [name, "-o", str(tmp_path)])
+        with torch.random.fork_rng():
+            program, inputs, results = runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]()
+        printed = capsys.readouterr().out
+        in_float, on_npu = map(float, re.findall(r"^  (?:float|NPU),.* ([\d.]+)%$", printed, re.M))
+        assert in_float > 85
+        assert on_npu > in_float - 3.5
+        library = build_with_driver(tmp_path, EXAMPLES / f"{name}.c")
+        return library, RecordingNpu(library, program), inputs, results
+
+    return run
+
+
+def test_keyword_spotter(run_example):
+    library, _npu, clips, words = run_example("keyword_spotter")
+    chosen = words.argmax()
+    library.start_listening()
+    frames = clips[chosen].T.contiguous()
+    heard = [library.hear(ctypes.c_void_p(frame.data_ptr())) for frame in frames]
+    assert min(heard) >= 0
+    assert heard[-1] == words[chosen] > 0
+
+
+def test_camera(run_example):
+    library, _npu, frames, results = run_example("camera")
+    for index in (results[:, 1].argmax(), (results[:, 1] - 0.5).abs().argmin()):
+
+        @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)
+        def capture(buffer, size, frame=frames[index]):
+            ctypes.memmove(buffer, frame.data_ptr(), size)
+
+        assert library.look_for_flower(capture) == (results[index, 1] * 255).round()
