@@ -1,5 +1,6 @@
 """Element-wise operators of several operands."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -62,7 +63,9 @@ class Mul(Pointwise):
 
     def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
         x, y = (b.widen(x, x.type.scale) for x in _equally_wide(b, *b.operands(*inputs)))
-        return convert(scaled(tosa.Mul()(x, y), x.type.scale * y.type.scale * self.gain), out)
+        unit = x.type.scale * y.type.scale * self.gain
+        shift = max(round(math.log2(out.scale / unit)), 0) if out.dtype is DType.INT32 else 0
+        return convert(scaled(tosa.Mul(shift)(x, y), unit * 2**shift), out)
 
 
 @dataclass(frozen=True)

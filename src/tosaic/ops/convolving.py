@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from tosaic import tosa
 from tosaic.ir import DType, Node, TensorType, constant
-from tosaic.ops.kernel import Window, as_image, fold_width
+from tosaic.ops.kernel import POINTWISE, Window, as_image, fold_width
 from tosaic.ops.lowering import Lowering, copied, is_port, joined, rescale, reshaped, sliced
 from tosaic.targets import EthosU, costs
 from tosaic.tosa.op import accumulator
@@ -44,7 +44,7 @@ class Kernel:
     weight: Tensor
     scales: Tensor
     bias: Tensor
-    window: Window = Window()
+    window: Window = POINTWISE
     depthwise: bool = False
     dtype: DType = DType.INT8
 
@@ -56,7 +56,7 @@ class Kernel:
 
     @property
     def pointwise(self) -> bool:
-        return self.weight.shape[1:3] == (1, 1) and self.window == Window()
+        return self.weight.shape[1:3] == (1, 1) and self.window == POINTWISE
 
     def convolve(self, b: Lowering, out: TensorType, x: Node) -> Node:
         kernel, form = self, _Form()
@@ -98,14 +98,13 @@ class Kernel:
     def _forms(self, npu: EthosU, x: Node) -> Iterator[_Form]:
         outputs, _, _, inputs = self.weight.shape
         height, width = self.window.counts(x.shape, self.weight.shape[1:3])
-        room = costs.stays_in_sram(npu, x.type.bytes + height * width * outputs * x.dtype.bits // 8)
-        folds = [0]
+        folds, room = [0], self._leaves_room(npu, x)
         if min(outputs, x.shape[3]) < costs.FULL_DEPTH and (self.pointwise or not self.depthwise):
             for pixels in (1, 2, 4, 8, 16) if room else (1,):
                 packed = pixels * self.window.stride[1]
                 folds += [pixels] * (packed > 1 and x.shape[2] % packed == 0 == width % pixels)
         yield from map(_Form, folds)
-        if is_port(x) and npu.dedicated_sram and x.shape[0] == 1:
+        if self._reads_arena(npu, x) and x.shape[0] == 1:
             yield from (_Form(pixels, staged=True) for pixels in folds)
         deep = outputs > costs.FULL_DEPTH and height * width > 64
         if self.pointwise and not self.depthwise and deep:
@@ -115,6 +114,16 @@ class Kernel:
             yield _Form(group=outputs // 2)  # Seldom faster, but it changes what Vela buffers.
         if self._unread_columns(x) and self.window.dilation[1] == 1:
             yield _Form(zeros=self._unread_columns(x))
+
+    def _leaves_room(self, npu: EthosU, x: Node) -> bool:
+        pixels = math.prod(self.window.counts(x.shape, self.weight.shape[1:3]))
+        return costs.stays_in_sram(
+            npu, x.type.bytes + pixels * len(self.weight) * x.dtype.bits // 8
+        )
+
+    def _reads_arena(self, npu: EthosU, x: Node) -> bool:
+        crowded_out = isinstance(x.op, tosa.Reshape) and not self._leaves_room(npu, x)
+        return npu.dedicated_sram and (is_port(x) or crowded_out)
 
     def _unread_columns(self, x: Node) -> int:
         return x.shape[2] - self.window.fitted(x, self.weight.shape[1:3])[0].shape[2]
@@ -152,7 +161,7 @@ class Kernel:
             inputs=0 if self.depthwise else inputs,
             bytes_each=x.dtype.bits // 8,
             input_bytes=x.type.bytes,
-            source="arena" if (is_port(x) or spills) and not form.staged else source,
+            source="arena" if (self._reads_arena(npu, x) or spills) and not form.staged else source,
             destination="rows" if form.pixels > 1 else "bricks",
         )
         cycles = (work.cycles(npu) + costs.OPERATION * bool(form.group)) * outputs / work.outputs

@@ -14,7 +14,8 @@ from tosaic.ops.lowering import Lowering, convert, rescale
 from tosaic.ops.op import Pointwise
 
 Primitive = Literal[
-    "ABS", "CEIL", "COS", "ERF", "EXP", "FLOOR", "LOG", "RECIPROCAL", "RSQRT", "SIGMOID", "SIN", "TANH"
+    "ABS", "CEIL", "COS", "ERF", "EXP", "FLOOR", "LOG",
+    "RECIPROCAL", "RSQRT", "SIGMOID", "SIN", "TANH",
 ]  # fmt: skip
 
 _ZOOM = 16

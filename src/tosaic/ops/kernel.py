@@ -44,6 +44,9 @@ class Window:
         return x, Window((stride[0], stride[1]), edges, self.dilation)
 
 
+POINTWISE = Window()
+
+
 def fold_width(weight: Tensor, window: Window, width: int, pixels: int) -> tuple[Tensor, Window]:
     """The same convolution, on an image whose neighbouring columns are packed into channels.
 

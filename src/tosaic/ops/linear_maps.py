@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from tosaic.ir import DType, Node, TensorType
 from tosaic.ops.convolving import Kernel
-from tosaic.ops.kernel import Window, correlate
+from tosaic.ops.kernel import POINTWISE, Window, correlate
 from tosaic.ops.lowering import Lowering
 from tosaic.ops.movement import concat, move_axis, narrow, pad, permute, reshape, take
 from tosaic.ops.op import SemanticOp
@@ -21,12 +21,12 @@ _GROUP_DEPTH = 32
 
 @dataclass(frozen=True, eq=False)
 class Conv(SemanticOp):
-    """A convolution of x[N, H, W, C]. A pointwise one is a linear layer, and takes any x[..., C]."""
+    """A convolution of x[N, H, W, C]. A pointwise one is a linear layer, of any x[..., C]."""
 
     weight: Tensor
     """[O, H, W, I], where I is 1 if depthwise."""
     bias: Tensor = field(repr=False)
-    window: Window = Window()
+    window: Window = POINTWISE
     depthwise: bool = False
     weight_scale: Tensor | None = field(default=None, repr=False)
     """The step of each output's weights. By default, the largest weight fills `weight_dtype`."""
@@ -34,7 +34,7 @@ class Conv(SemanticOp):
 
     @property
     def pointwise(self) -> bool:
-        return self.weight.shape[1:3] == (1, 1) and self.window == Window()
+        return self.weight.shape[1:3] == (1, 1) and self.window == POINTWISE
 
     def infer(self, x: TensorType) -> TensorType:
         outputs = self.weight.shape[0]
@@ -167,7 +167,7 @@ def transposed_convolution(
     dilation: Sequence[int],
     groups: int,
 ) -> Node:
-    """One ordinary convolution gives every sub-pixel phase as channels, so no zero is multiplied."""
+    """One convolution gives every sub-pixel phase as channels, so no zero is multiplied."""
     spatial = range(x.rank - 2)
     kernel = weight.unflatten(0, (groups, -1)).transpose(1, 2)  # [G, O, I, ...]
     edges, lengths = [], []

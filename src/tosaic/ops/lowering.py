@@ -110,6 +110,9 @@ def convert(x: Node, like: TensorType) -> Node:
 
 def rescale(x: Node, factors: list[float], like: TensorType) -> Node:
     """Multiplies the stored values by one factor, or by one for each channel."""
+    # RESCALE is undefined for results past 30 bits. At this factor, all but 0 saturate already.
+    most = {8: 256, 16: 2**15 - 0.25}.get(like.dtype.bits, 2**29)
+    factors = [min(factor, most) for factor in factors]
     multipliers, shifts = split_scale(factors, 16 if x.dtype is DType.INT48 else 32)
     op = tosa.Rescale(like.dtype, multipliers, shifts, x.type.zero_point, like.zero_point)
     return op(x).typed(like.shaped(x.shape))

@@ -26,7 +26,7 @@ class Softmax(AlongAxis):
         return x.softmax(self.axis)
 
     def weights(self, x: Node, floor: float | None) -> Node:
-        """The exponentials, with the largest at 1. A floor spends the input's bits where they count."""
+        """The exponentials, with the largest at 1. A floor spends the bits where they count."""
         shifted = sub(x, largest(x, [self.axis]))
         return Function("EXP")(shifted if floor is None else Clamp(floor, 0.0)(shifted))
 

@@ -163,8 +163,9 @@ class ArgMax(AlongAxis):
 
     def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
         x = reshaped(x, (1, *x.shape)) if x.rank == 1 else x
-        result = reshaped(tosa.ArgMax(self.axis + x.rank - len(out.shape))(x), out.shape)
-        return tosa.Cast(DType.FLOAT32)(result) if b.floating else result.typed(out)
+        result = tosa.ArgMax(self.axis + x.rank - len(out.shape))(x)
+        # The float profile reshapes no integers.
+        return reshaped(tosa.Cast(DType.FLOAT32)(result) if b.floating else result, out.shape)
 
 
 def _effective(x: Node, axes: Iterable[int]) -> tuple[int, ...]:

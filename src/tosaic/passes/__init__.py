@@ -5,14 +5,13 @@ from dataclasses import replace
 
 from tosaic.ir import Graph, rewrite_graph, verify
 from tosaic.ops import SemanticOp, Where
-from tosaic.passes import algebra, attention, legalize, linear
+from tosaic.passes import algebra, attention, legalize, linear, transposes
 from tosaic.passes.accumulators import widen_accumulators
 from tosaic.passes.layout import Arranged, arrange, arrange_ports
 from tosaic.passes.lower import lower
 from tosaic.passes.prune import prune
 from tosaic.passes.tables import fuse_tables
 from tosaic.passes.tiling import tile_channels
-from tosaic.passes.transposes import permute_by_swaps
 from tosaic.targets import Target
 
 __all__ = ["Arranged", "lower", "optimize", "tile_channels"]
@@ -35,7 +34,7 @@ def optimize(
     arranged = arrange_ports(prune(graph), channels_last, state_count, input_orders)
     graph = rewrite_graph(arranged.graph, _FUSION)
     graph = arrange(rewrite_graph(graph, legalize.rules(target)))
-    graph = rewrite_graph(graph, [*_FUSION, *[permute_by_swaps] * bool(target.family)])
+    graph = rewrite_graph(graph, [*_FUSION, *transposes.rules(target)])
     if not target.floating:
         graph = fuse_tables(graph)
         if any(isinstance(node.op, Where) for node in graph.nodes):

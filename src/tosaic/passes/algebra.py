@@ -14,6 +14,7 @@ from tosaic.ops import (
     Extreme,
     MatMul,
     Mul,
+    Permute,
     Pin,
     Pointwise,
     Reshape,
@@ -155,13 +156,15 @@ def merge_takes(m: Match[Take]) -> Node | None:
 
 @rewrite(Take)
 def slice_before_reshape(m: Match[Take]) -> Node | None:
-    """A slice that the reshaped node's own axes can express may fold into that node or its reader."""
-    if not (m.op.is_slice and isinstance(m.x.op, Reshape)):
+    """A slice that the source's own axes can express may fold into the source or its reader."""
+    if not (m.op.is_slice and isinstance(m.x.op, Reshape) and m.x.inputs[0].inputs):
         return None
     source, inner = m.x.inputs[0], math.prod(m.x.shape[m.op.axis + 1 :])
     start, length = m.op.indices[0] * inner, len(m.op.indices) * inner
     for axis, size in enumerate(source.shape):
         step = math.prod(source.shape[axis + 1 :])
+        if isinstance(source.op, Permute) and size < m.x.shape[m.op.axis]:
+            continue  # A part of shuffled channels is one selection, which weights can absorb.
         if size * step == m.x.shape[m.op.axis] * inner and not start % step + length % step:
             return reshape(narrow(source, axis, start // step, length // step), m.node.shape)
     return None

@@ -40,6 +40,9 @@ from tosaic.ops import (
 from tosaic.ops.kernel import fold_width
 from tosaic.targets import Target, limits
 
+_MILD_DILATION = 64
+"""Up to this, a kernel of any likely length stays within TOSA's longest window."""
+
 
 @rewrite(Resize)
 def choose_resize(m: Match[Resize], target: Target) -> Node | None:
@@ -106,12 +109,12 @@ def stride_by_skipping(m: Match[Conv | MaxPool], longest: int) -> Node | None:
 
 
 @rewrite(Conv)
-def dilate_by_reshaping(m: Match[Conv]) -> Node | None:
+def dilate_by_reshaping(m: Match[Conv], longest: int) -> Node | None:
     """In a signal laid out as rows of `dilation` samples, a kernel's taps lie in one column."""
     window, (batch, height, width, depth) = m.op.window, (1, 1, 1, 1, *m.x.shape)[-4:]
-    rate, (left, right) = window.dilation[1], window.pad[2:]
+    rate, left = window.dilation[1], window.pad[2]
     signal = m.op.weight.shape[1] == batch == height == 1 and window.stride == (1, 1)
-    if rate <= limits.MAX_DILATION or not signal or any(window.pad[:2]):
+    if rate <= longest or not signal or any(window.pad[:2]):
         return None
     x = pad(m.x, 2, left % rate, -(left % rate + width) % rate)
     rows = -(-m.node.shape[2] // rate)
@@ -120,6 +123,30 @@ def dilate_by_reshaping(m: Match[Conv]) -> Node | None:
     conv = replace(m.op, weight=m.op.weight.transpose(1, 2), window=upright)
     y = conv(reshape(x, (1, -1, rate, depth)))
     return narrow(reshape(y, (1, 1, -1, y.shape[3])), 2, 0, m.node.shape[2])
+
+
+@rewrite(Conv, MaxPool)
+def pad_explicitly(m: Match[Conv | MaxPool]) -> Node | None:
+    """A convolution gets zeros, and a max pool copies of the edge, which change no maximum."""
+    window, x = m.op.window, m.x
+    if all(limits.pads(amount, window.dilation[i // 2]) for i, amount in enumerate(window.pad)):
+        return None
+    for axis, (before, after) in enumerate((window.pad[:2], window.pad[2:]), 1):
+        last = x.shape[axis] - 1
+        edged = [min(max(i, 0), last) for i in range(-before, last + 1 + after)]
+        x = pad(x, axis, before, after) if isinstance(m.op, Conv) else take(x, axis, edged)
+    return replace(m.op, window=replace(window, pad=(0, 0, 0, 0)))(x)
+
+
+@rewrite(Conv, MaxPool)
+def refuse_long_windows(m: Match[Conv | MaxPool]) -> None:
+    kernel = m.op.weight.shape[1:3] if isinstance(m.op, Conv) else m.op.kernel
+    longest = max(taps * rate for taps, rate in zip(kernel, m.op.window.dilation, strict=True))
+    if longest > limits.MAX_WINDOW:
+        raise unsupported(
+            f"this window spans {longest:,} elements, and TOSA allows {limits.MAX_WINDOW:,}",
+            "split it into shorter windows, and combine their results",
+        )
 
 
 @rewrite(Gather)
@@ -208,10 +235,12 @@ def read_rows_of_both(m: Match[MatMul]) -> Node | None:
 
 def rules(target: Target) -> list[Rule]:
     chosen = [choose_resize.given(target)]
+    stride = limits.MAX_STRIDE if target.family else limits.MAX_WINDOW
+    dilation = limits.MAX_DILATION if target.family else _MILD_DILATION
+    chosen += [stride_by_packing.given(stride), stride_by_skipping.given(stride)]
+    chosen += [dilate_by_reshaping.given(dilation), refuse_long_windows]
     if target.family:
-        strides = (stride_by_packing, stride_by_skipping)
-        chosen += [*(rule.given(limits.MAX_STRIDE) for rule in strides), dilate_by_reshaping]
-        chosen += [split_deep_input, read_rows_of_both]
+        chosen += [pad_explicitly, split_deep_input, read_rows_of_both]
     if not target.floating:
         chosen += [power_by_logarithm, position_by_comparing.given(limits.is_small_npu(target))]
     if limits.is_small_npu(target):

@@ -9,6 +9,7 @@ from torch import Tensor
 from tosaic.ir import DType, Match, Node, Op, located, rewrite
 from tosaic.ops import Add, Clamp, Concat, Conv, Mul, Pin, Table, Take, concat
 from tosaic.ops.kernel import Window
+from tosaic.targets import limits
 
 
 def _absorbs(reader: Op | None, offset: bool) -> bool:
@@ -89,7 +90,7 @@ def _per_input(conv: Conv, values: Tensor) -> Tensor:
 
 @rewrite(Conv)
 def absorb_channel_shuffle(m: Match[Conv]) -> Node | None:
-    """Weights pick the channels, unless they would mostly be zeros. A plain slice is free as it is."""
+    """Weights pick the channels, unless they would mostly be zeros. A slice is free as it is."""
     pick = m.x.op
     if (
         not (isinstance(pick, Take) and pick.axis == m.x.rank - 1)
@@ -172,7 +173,8 @@ def absorb_zero_padding(m: Match[Conv]) -> Node | None:
     for side, end in ((2 * i, 0), (2 * i + 1, -1)):
         margin, length = parts[end].value, parts[end].shape[join.axis]
         touches = pad[side] + length < m.op.window.span(i, m.op.weight.shape[join.axis])
-        if margin is not None and not margin.any() and touches and len(parts) > 1:
+        fits = touches and limits.pads(pad[side] + length, m.op.window.dilation[i])
+        if margin is not None and not margin.any() and fits and len(parts) > 1:
             pad[side] += length
             del parts[end]
     thin = sum(part.shape[join.axis] for part in parts) < m.op.window.dilation[i]

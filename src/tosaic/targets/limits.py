@@ -6,6 +6,8 @@ from tosaic.targets import Target
 
 MAX_RANK = 6
 """TOSA's 8K level allows no more axes."""
+MAX_WINDOW = 8192
+"""Nor a longer stride, or a longer kernel, counting its dilation."""
 MAX_SIDE = 65536
 """Ethos-U's registers hold a height, a width or a depth in 16 bits."""
 MAX_STRIDE = 3
@@ -15,6 +17,8 @@ MAX_DILATION = 2
 MAX_KERNEL_HEIGHT = 64
 MAX_KERNEL_AREA = 4096
 """Ethos-U's weight decoder holds no taller and no larger kernel."""
+MAX_PAD = 127
+"""Ethos-U's registers hold the padding in 7 bits, and Vela drops the rest without a word."""
 MAX_ONE_HOT = 1 << 20
 """A look-up by one-hot vectors holds them all at once, and no microcontroller has room for more."""
 _MAX_SELECTED_DEPTH = 1024
@@ -41,6 +45,16 @@ def adder_scales(low: float, high: float, bits: int) -> bool:
         if low == high
         else high == 2 ** (19 if bits == 8 else 14)
     )
+
+
+def pads(amount: int, dilation: int) -> bool:
+    """Vela runs a large dilation as that many plain convolutions, which share the padding."""
+    return amount <= MAX_PAD * (dilation if dilation > MAX_DILATION else 1)
+
+
+def longest_transposed(target: Target, x: TensorType) -> int:
+    """On Ethos-U55 Vela splits no transpose, and moves 32-bit values as four channels each."""
+    return MAX_SIDE // (4 if x.dtype.bits == 32 else 1) if is_small_npu(target) else x.size
 
 
 def multiplies_matrices(target: Target, bits: int) -> bool:

@@ -4,10 +4,11 @@ A permute or a reshape moves nothing: it only changes a view. Each operator then
 in which its largest operand already lies, and elements move only where no such order will do.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tosaic.ir import Graph, Input, Node, Shape, inverse, located
+from tosaic.ir import Graph, Input, Node, Shape, inverse, located, unsupported
 from tosaic.ops import (
     AlongAxis,
     Conv,
@@ -79,14 +80,20 @@ def _permuted(shape: Shape, order: Order) -> Shape:
     return tuple(shape[axis] for axis in order) or (1,)
 
 
+def _port_shape(shape: Shape, order: Order) -> Shape:
+    """Axes past TOSA's limit join the first."""
+    shape, spare = _permuted(shape, order), max(len(shape) - limits.MAX_RANK, 0)
+    return (math.prod(shape[: spare + 1]), *shape[spare + 1 :])
+
+
 def _arrange(graph: Graph, orders: Sequence[Order], free: bool, state: Sequence[Order]) -> Arranged:
     views: dict[Node, View] = {}
     inputs = []
     for x, order in zip(graph.inputs, orders, strict=True):
         assert isinstance(x.op, Input)
         with located(x.origin):
-            inputs.append(Input(x.op.name, x.type.shaped(_permuted(x.shape, order)))())
-        views[x] = View.of(inputs[-1]).permuted(inputs[-1].shape, inverse(order))
+            inputs.append(Input(x.op.name, x.type.shaped(_port_shape(x.shape, order)))())
+        views[x] = View.of(inputs[-1]).permuted(_permuted(x.shape, order), inverse(order))
     for node in graph.nodes[len(inputs) :]:
         with located(node.origin):
             views[node] = _place(node, [views[x] for x in node.inputs])
@@ -98,7 +105,7 @@ def _arrange(graph: Graph, orders: Sequence[Order], free: bool, state: Sequence[
         with located(y.origin):
             moves = {order: views[y].permuted(y.shape, order) for order in options}
             order = min(options, key=lambda order: len(moves[order].runs))
-            outputs.append(moves[order].stored(_permuted(y.shape, order)))
+            outputs.append(moves[order].stored(_port_shape(y.shape, order)))
         chosen.append(order)
     return Arranged(Graph(tuple(inputs), tuple(outputs)), tuple(orders), tuple(chosen))
 
@@ -137,7 +144,13 @@ def _place_anywhere(op: Pointwise | AlongAxis | Reduce, node: Node, views: list[
         op = replace(op, axis=frame.axes(op.axis)[0])
     elif isinstance(op, Reduce):
         op = replace(op, axes=tuple(sorted({i for axis in op.axes for i in frame.axes(axis)})))
-    return frame.leave(op(*map(frame.enter, views, shapes)), node.shape)
+    result = op(*map(frame.enter, views, shapes))
+    if result.rank > limits.MAX_RANK:
+        raise unsupported(
+            f"this needs {result.rank} separate axes, and TOSA allows {limits.MAX_RANK}",
+            "permute the tensors so that axes which broadcast or reduce alike are neighbours",
+        )
+    return frame.leave(result, node.shape)
 
 
 def _place_convolution(op: Conv, node: Node, view: View) -> View:

@@ -40,7 +40,7 @@ class Frame:
     def around(
         view: View, shape: Shape, kinds: Sequence[Hashable], grown: Sequence[int]
     ) -> "Frame":
-        """The frame in which `view` needs no move. Each `grown` axis gets a place, even at size 1."""
+        """The frame in which `view` needs no move. A `grown` axis gets a place, even at size 1."""
         view, axes = view.aligned(shape)
         edges = list(accumulate(reversed(view.node.shape), mul))
         placed = []

@@ -63,13 +63,17 @@ class View:
         view, axes = self.aligned(shape)
         return View.of(view.node, (run for axis in order for run in axes[axis]))
 
+    def as_permutation(self) -> tuple[list[int], tuple[int, ...]]:
+        """The fewest axes that the node can be given, and the order in which this visits them."""
+        in_memory = sorted(range(len(self.runs)), key=lambda i: -self.runs[i][1])
+        return [self.runs[i][0] for i in in_memory], inverse(in_memory)
+
     def stored(self, shape: Shape) -> Node:
         """A node that holds the elements in order. This is the only place where any move."""
         node = self.node
         if self.in_order:
             return reshape(node, shape or (1,))
-        in_memory = sorted(range(len(self.runs)), key=lambda i: -self.runs[i][1])
-        sizes, order = [self.runs[i][0] for i in in_memory], inverse(in_memory)
+        sizes, order = self.as_permutation()
         depth = node.shape[-1]
         if order[0] == 0 and depth % math.prod(sizes[1:]) == 0 and depth < node.size:
             # Only channels change places, which the next convolution's weights can absorb.
