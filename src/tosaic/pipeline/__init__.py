@@ -7,10 +7,11 @@ from typing import Any
 from tosaic.errors import TosaicWarning
 from tosaic.frontend import Imported
 from tosaic.pipeline.accuracy import give_types
+from tosaic.pipeline.measurement import Reference
 from tosaic.pipeline.options import Options
 from tosaic.pipeline.ports import Boundary
 from tosaic.pipeline.schedule import build
-from tosaic.pipeline.summary import measure_sqnr, summarise
+from tosaic.pipeline.summary import summarise
 from tosaic.program import Program
 
 
@@ -20,7 +21,7 @@ def compile_imported(
     boundary = Boundary.around(imported, options)
     typed = give_types(boundary, calibration, options)
     built = build(typed.graph, options)
-    report = summarise(typed, built, options, measure_sqnr(boundary, built.graph, typed.held))
+    report = summarise(typed, built, options, Reference(boundary, typed.held).sqnr_db(built.graph))
     for message in report.warnings:
         warnings.warn(message, TosaicWarning, stacklevel=3)
     signature = boundary.signature(built.graph)

@@ -8,7 +8,7 @@ from typing import Any
 from tosaic import quantize
 from tosaic.errors import InvalidInput
 from tosaic.ir import Graph
-from tosaic.pipeline.floors import meet_floors
+from tosaic.pipeline.floors import choose_plan
 from tosaic.pipeline.options import Options
 from tosaic.pipeline.ports import Boundary
 from tosaic.quantize import Diagnosis, Recipe, Sample
@@ -38,12 +38,12 @@ def give_types(boundary: Boundary, calibration: Iterable[Any] | None, options: O
         return Typed(boundary.stored(quantize.apply_given_scales(graph, state_count)), [])
 
     statistics = quantize.calibrate(graph, stream, state_count)
-    planner = quantize.Planner(statistics, options.target, options.effort)
-    plan, notes = meet_floors(planner, boundary, options)
-    applied = quantize.apply(graph, plan.recipe)
-    diagnosis = replace(quantize.diagnose(statistics, plan, applied), notes=notes)
-    held = statistics.few(_REPORTED_SAMPLES)
-    return Typed(boundary.stored(applied.graph), held, plan.recipe, diagnosis)
+    choice = choose_plan(statistics, boundary, options)
+    recipe, held = choice.plan.recipe, statistics.few(_REPORTED_SAMPLES)
+    applied = quantize.apply(graph, recipe)
+    found = quantize.diagnose(statistics, choice.plan, applied)
+    diagnosis = replace(found, warnings=found.warnings + choice.warnings, notes=choice.notes)
+    return Typed(boundary.stored(applied.graph), held, recipe, diagnosis)
 
 
 def _read_recipe(path: Path, options: Options) -> Recipe:

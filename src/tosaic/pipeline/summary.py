@@ -1,42 +1,18 @@
 """The report: Vela's estimates and the quantiser's findings, by the user's own modules."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-import torch
-from torch import Tensor
-
-from tosaic.ir import Graph, Origin, evaluate
+from tosaic.ir import Origin
 from tosaic.pipeline.accuracy import Typed
 from tosaic.pipeline.built import Built
 from tosaic.pipeline.options import Options
-from tosaic.pipeline.ports import Boundary
 from tosaic.report import Layer, Report
 from tosaic.targets import EthosU
 
 
-def measure_sqnr(
-    boundary: Boundary, lowered: Graph, held: Sequence[Sequence[Tensor]]
-) -> dict[str, float]:
-    """Runs the TOSA graph, and the model as it was imported: before any rewrite."""
-    signal, noise = torch.zeros(2, len(lowered.outputs), dtype=torch.float64)
-    for sample in held:
-        expected = evaluate(boundary.imported.graph, boundary.restore(sample))
-        stored = [port.type.encode(x) for port, x in zip(lowered.inputs, sample, strict=True)]
-        results = zip(lowered.outputs, evaluate(lowered, stored), strict=True)
-        actual = boundary.leave([port.type.decode(y) for port, y in results])
-        for i, (want, got) in enumerate(zip(expected, actual, strict=True)):
-            signal[i] += want.double().square().sum()
-            noise[i] += (want.double() - got.double()).nan_to_num(0).square().sum()
-    ratios = (10 * ((signal + 1e-30) / noise).log10()).tolist() if held else []
-    return {y.name: ratio for y, ratio in zip(boundary.imported.outputs, ratios, strict=False)}
-
-
 def summarise(typed: Typed, built: Built, options: Options, sqnr_db: dict[str, float]) -> Report:
-    diagnosis, precision = (
-        typed.diagnosis,
-        typed.recipe.precision if typed.recipe else options.precision,
-    )
+    diagnosis = typed.diagnosis
+    precision = typed.recipe.precision if typed.recipe else options.precision
     layers: dict[str, Layer] = {}
 
     def layer_of(origin: Origin) -> Layer:

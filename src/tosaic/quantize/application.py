@@ -24,6 +24,7 @@ from tosaic.quantize.groups import is_real, moves, real_operands
 from tosaic.quantize.recipe import Recipe, Weights, names, same_weights
 from tosaic.quantize.sensitivity import along_inputs, layers
 from tosaic.quantize.weights import Rows, nudged, rounded
+from tosaic.quantize.widths import is_only_summed
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ def apply(graph: Graph, recipe: Recipe) -> Applied:
         stored, shift = _storable(types[node])
         if not _may_shift(node, shift, [_storable(types[x])[1] for x in operands]):
             raise _misfit(f"it gives {name[node]} a zero point that the operator cannot have")
+        if stored.dtype is DType.INT32 and not is_only_summed(node, graph):
+            raise _misfit(f"it gives {name[node]} 32 bits")
         if isinstance(node.op, Conv) and node.op in parts:
             return _convolved(parts[node.op], inputs[0], stored.shaped(node.shape), shift)
         op = _lowered_by(node.op, shift) if shift and isinstance(node.op, Table) else node.op
@@ -148,8 +151,8 @@ def _quantised(
     for _ in range(2 if plan.bits == 16 else 1):
         steps = Rows(weight).steps(plan.bits, plan.rms_steps)
         per_row = steps.clamp(min=1e-30)[:, None, None, None]
-        whole = rounded(weight / per_row, plan.bits, (plan.carry[0], plan.carry[1]))
-        whole = nudged(whole, plan.nudges) if plan.nudges else whole
+        whole = rounded(weight / per_row, plan.bits, plan.carry)
+        whole = nudged(whole, plan.nudges) if plan.nudges and not parts else whole
         weight = torch.addcmul(weight, whole, per_row, value=-1)
         stored = whole.mul_(per_row * after[:, None, None, None])
         parts.append(replace(conv, weight=stored, bias=0 * after, weight_scale=steps * after))

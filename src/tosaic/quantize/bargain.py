@@ -15,6 +15,7 @@ from tosaic.ops import Conv
 from tosaic.ops.memory import lifetimes
 from tosaic.quantize.costs import USUAL_BITS, Costs, Width
 from tosaic.quantize.groups import Group
+from tosaic.quantize.widths import Widths
 from tosaic.targets import Target
 
 _FLASH = 0.4
@@ -27,6 +28,10 @@ _COARSENING_RATE = 2.5
 """By default, weights may add this many percent of noise to save 1% of cost."""
 _GOOD_ENOUGH = 1e-6
 """By default, nothing is spent to get past 60 dB."""
+_BAD_WEIGHTS = 1e-3
+"""By default, a layer gets 16-bit weights only if its own hold the model under 30 dB."""
+_POOR = 3e-3
+"""Noise beyond this, which is 25 dB, is no excuse for more."""
 _COARSEST = 4.0
 """By default, the RMS of a layer's weights is at least this many steps: about 4 bits."""
 
@@ -45,6 +50,8 @@ class Weights:
 @dataclass(frozen=True)
 class Deal:
     widened: frozenset[Group]
+    summed: list[Node]
+    """The products that get 32 bits."""
     doubled: frozenset[Conv]
     """The layers whose weights get a second byte."""
     rms_steps: dict[Conv, float]
@@ -57,6 +64,7 @@ class _Offer:
     cost: float
     groups: tuple[Group, ...] = ()
     layer: Conv | None = None
+    product: Node | None = None
 
 
 class Market:
@@ -75,23 +83,30 @@ class Market:
         stored = {node.op if isinstance(node.op, Conv) else node: node for node in graph.nodes}
         self._flash = sum(self._costs.flash(node, width) for node in stored.values()) + 1024
 
-    def deal(self, noises: dict[Group, float], optional: list[list[Group]], care_db: float) -> Deal:
+    def deal(self, noises: dict[Group, float], widths: Widths, care_db: float) -> Deal:
         """`noises` leaves out the outputs' own rounding, which may hide noise that matters."""
-        offers = [self._widening(groups, noises) for groups in optional]
-        offers += [self._doubling(conv, layer) for conv, layer in self._weights.items()]
+        discount = 10 ** (-care_db / 10)
+        offers = [self._summing(node, noises) for node in widths.summed]
+        if self._is_npu or care_db > 0:  # Elsewhere, 16 bits are an extension of TOSA.
+            offers += [self._widening(groups, noises) for groups in widths.optional]
+            offers += [
+                self._doubling(conv, layer)
+                for conv, layer in self._weights.items()
+                if layer.free and (care_db > 0 or layer.noise > _BAD_WEIGHTS)
+            ]
         offers = sorted((o for o in offers if o.relief > 0), key=lambda o: o.cost / o.relief)
         total = sum(noises.values()) + sum(layer.noise for layer in self._weights.values())
-        count = self._worth_taking(offers, total) if self._is_npu else 0
+        count = self._worth_taking(offers, total)
         left = max(total - sum(offer.relief for offer in offers[:count]), 1e-4 * total)
-        discount = 10 ** (-care_db / 10)
         if care_db > 0:
-            price = _WIDENING_RATE * left * discount
+            price = _COARSENING_RATE * left * discount
             count = max(count, sum(offer.relief > price * offer.cost for offer in offers))
-        widened = frozenset(group for offer in offers[:count] for group in offer.groups)
-        doubled = frozenset(offer.layer for offer in offers[:count] if offer.layer)
+        taken = offers[:count]
+        widened = frozenset(group for offer in taken for group in offer.groups)
+        doubled = frozenset(offer.layer for offer in taken if offer.layer)
         free = {c: w for c, w in self._weights.items() if w.free and w.noise and c not in doubled}
-        coarse = self._coarsened(free, self._width(widened), left, discount) if self._is_npu else {}
-        return Deal(widened, doubled, coarse)
+        coarse = self._coarsened(free if self._is_npu else {}, self._width(widened), left, discount)
+        return Deal(widened, [offer.product for offer in taken if offer.product], doubled, coarse)
 
     def _width(self, widened: Container[Group]) -> Width:
         def width(node: Node) -> int:
@@ -113,11 +128,15 @@ class Market:
         before, after = (self._cost(touched, self._width(more)) for more in ((), set(groups)))
         return _Offer(sum(noises[group] for group in groups), after - before, tuple(groups))
 
+    def _summing(self, product: Node, noises: dict[Group, float]) -> _Offer:
+        cost = 2 * self._costs.sum_of_two(product) / self._cycles
+        return _Offer(noises[self._groups[product]], cost, product=product)
+
     def _doubling(self, conv: Conv, layer: Weights) -> _Offer:
         """The layer runs twice, and the two 16-bit results are added."""
         added = sum(self._costs.sum_of_two(node) for node in layer.uses) / self._cycles
         cost = self._cost(layer.uses, self._width(())) + added
-        return _Offer(layer.noise if layer.free else 0.0, cost, layer=conv)
+        return _Offer(layer.noise, cost, layer=conv)
 
     def _worth_taking(self, offers: list[_Offer], total: float) -> int:
         """How many of the best offers to take. Each one taken makes the rest matter more."""
@@ -130,6 +149,7 @@ class Market:
         for offer in offers:
             grown = [(node, 1) for group in offer.groups for node in group.members if node in spans]
             grown += [(node, 4) for node in self._weights[offer.layer].uses] if offer.layer else []
+            grown += [(offer.product, 2)] if offer.product else []
             for node, extra in grown:
                 live[spans[node]] += node.size * extra
                 peak = max(peak, live[spans[node]].max())
@@ -153,7 +173,7 @@ class Market:
         added = 0.0
         steps: dict[Conv, float] = {}
         for _ in range(4):  # Their noise adds to the total, and so lowers the price of more.
-            price = _COARSENING_RATE * (noise + added) * discount / math.log(4)
+            price = _COARSENING_RATE * min(noise + added, _POOR) * discount / math.log(4)
             added = 0.0
             for conv, layer in layers.items():
                 ratio = math.sqrt(layer.noise / (price * savings[conv] + 1e-300))

@@ -14,7 +14,7 @@ from tosaic.quantize.planning import Plan
 from tosaic.quantize.statistics import Statistics
 
 _LARGE_SHARE = 0.1
-_POOR_DB = 15.0
+_POOR_DB = 20.0
 _GOOD_DB = 40.0
 
 

@@ -26,7 +26,7 @@ _DOUBT = 0.2
 """Few probes may miss a channel, so each gets this much of the average importance as well."""
 _SILENT_REACH = 1.5
 """A channel that ReLU silenced may yet wake, and reach this many times its RMS before the ReLU."""
-_WEIGHT_STEPS = 64
+_WEIGHT_STEPS = 128
 _CLAMP_ROOM = 1.5
 
 
@@ -132,12 +132,12 @@ def _classed(channels: Channels, node: Node, values: Tensor) -> tuple[Tensor, Te
 
 def _reach(extent: Extent) -> Tensor:
     """How far each channel goes: steadier than its maximum, which new samples would pass."""
-    return torch.maximum(extent.highs, -extent.lows).double().pow(4).mean(0).pow(0.25).float()
+    return torch.maximum(extent.highs, -extent.lows).double().pow(16).mean(0).pow(1 / 16).float()
 
 
 def _doubted(effects: Tensor, sizes: Tensor) -> Tensor:
-    squares = sizes.clamp(min=sizes.max().item() / _MAX_GAIN**2 + 1e-15).square()
-    return effects + _DOUBT * (effects * squares).mean() / squares
+    squares = sizes.square() + 1e-30
+    return effects + _DOUBT * ((effects * squares).mean() / squares).clamp(max=effects.mean())
 
 
 def _limits(

@@ -2,11 +2,13 @@
 
 from collections.abc import Set
 from dataclasses import dataclass, replace
+from functools import partial
 
+import torch
 from torch import Tensor
 
-from tosaic.ir import DType, Node, TensorType
-from tosaic.ops import Conv
+from tosaic.ir import DType, Graph, Node, Quant, TensorType
+from tosaic.ops import Conv, Mul
 from tosaic.quantize import bargain
 from tosaic.quantize.application import can_shift
 from tosaic.quantize.channels import find_channels
@@ -17,11 +19,9 @@ from tosaic.quantize.recipe import Recipe, Weights, fingerprint, names
 from tosaic.quantize.sensitivity import along_inputs, input_means, layers, probe
 from tosaic.quantize.settings import Settings, overridden
 from tosaic.quantize.statistics import Statistics
-from tosaic.quantize.weights import Rows, noise_left
+from tosaic.quantize.weights import Rows, largest, noise_left, nudges, rounded
 from tosaic.quantize.widths import find_widths
 from tosaic.targets import Target
-
-_PROBES = {"default": 4, "max": 16}
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,12 @@ class Plan:
     """Both as predicted shares of the outputs' signal."""
     widened: frozenset[Node]
     """The nodes that have more bits than they were asked to, or need."""
+    port_noise: float
+    wide_ports: int
+
+    @property
+    def total_noise(self) -> float:
+        return sum(self.rounding_noise.values()) + sum(self.weight_noise.values())
 
     def noise(self, node: Node) -> float:
         return self.rounding_noise.get(node, 0.0) + self.weight_noise.get(node, 0.0)
@@ -43,9 +49,9 @@ class Plan:
 class Planner:
     """Holds what is learnt of a model once, so that a search can ask for many plans."""
 
-    def __init__(self, statistics: Statistics, target: Target, effort: str) -> None:
+    def __init__(self, statistics: Statistics, target: Target, thorough: bool = False) -> None:
         self.statistics, self._target = statistics, target
-        self.sensitivity = probe(statistics, _PROBES[effort])
+        self.sensitivity = probe(statistics, thorough)
         self._graph, self._groups = statistics.graph, statistics.groups
         self._channels, self._layers = find_channels(self._graph), layers(self._graph)
         self._ranges, self._names = Ranges(statistics, self._channels), names(self._graph)
@@ -68,8 +74,9 @@ class Planner:
             * (settings.widen_ports or not self._only_leaves(group))
             for group in distinct(self._groups)
         }
-        deal = market.deal(noises, widths.optional, settings.care_db)
+        deal = market.deal(noises, widths, settings.care_db)
         types |= self._types(deal.widened, widths.narrow_ports, gains, only=deal.widened)
+        types |= {node: _summable(node, self._graph, types) for node in deal.summed}
 
         plans, weight_noise = {}, {}
         for conv, (node, *_) in self._layers.items():
@@ -88,9 +95,23 @@ class Planner:
             {self._names[node]: plan for node, plan in plans.items()},
         )
         widened = {node for group in deal.widened for node in group.sources}
+        widened.update(deal.summed)
         widened.update(self._layers[conv][0] for conv in deal.doubled)
         noise = self._rounding_noise(types, gains)
-        return Plan(recipe, types, gains, plans, noise, weight_noise, frozenset(widened))
+        ports = [group for group in distinct(self._groups) if group.is_port]
+        port_noise = sum(noise[node] for group in ports for node in group.sources)
+        wide_ports = sum(group in deal.widened for group in ports)
+        return Plan(
+            recipe,
+            types,
+            gains,
+            plans,
+            noise,
+            weight_noise,
+            frozenset(widened),
+            port_noise,
+            wide_ports,
+        )
 
     def _gains(self, wide: Set[Group]) -> dict[Node, Tensor]:
         def width(group: Group) -> DType:
@@ -172,8 +193,8 @@ class Planner:
         if effect is None:
             return 0.0
         rows, before = effect.rows, gains.get(self._layers[conv][0].inputs[0])
-        if before is not None:
-            rows = rows * (before.square() if conv.depthwise else effect.columns @ before.square())
+        boosts = torch.ones(()) if before is None else before.square()
+        rows = rows * (boosts if conv.depthwise else (effect.columns * boosts).sum())
         left = noise_left(conv.weight.shape[1:3], effect.correlation)
         return (steps.square() @ rows).item() / 12 * left
 
@@ -195,8 +216,23 @@ class Planner:
         if effect is None or (rows.exact is not None and bits > 4):
             return plan
         means = input_means(self.statistics, uses).tolist()
-        return replace(
-            plan,
-            carry=tuple(round(share, 2) for share in effect.correlation),
-            input_means=tuple(float(f"{mean:.3g}") for mean in means),
+        carry = tuple(round(share, 2) for share in effect.correlation)
+        plan = replace(plan, carry=carry, input_means=tuple(float(f"{x:.3g}") for x in means))
+        if effect.compensation is None or bits == 16:
+            return plan
+        steps = rows.steps(bits, plan.rms_steps).clamp(min=1e-30)[:, None, None, None]
+        before = gains.get(uses[0].inputs[0])
+        rounder = partial(effect.compensation.round, top=largest(bits), gains=before)
+        plain, better = (
+            rounded(rows.weight / steps, bits, carry, r) for r in (torch.round, rounder)
         )
+        return replace(plan, nudges=nudges(plain, better))
+
+
+def _summable(product: Node, graph: Graph, types: dict[Node, TensorType]) -> TensorType:
+    """The finest 32-bit type in which no sum of a product's elements can overflow."""
+    x, y = (types[operand] for operand in product.inputs)
+    count = max(product.size // total.size for total in graph.readers[product])
+    shift = max(x.dtype.bits + y.dtype.bits + (count - 1).bit_length() - 31, 0)
+    gain = product.op.gain if isinstance(product.op, Mul) else 1
+    return TensorType((), DType.INT32, Quant(x.scale * y.scale * gain * 2**shift))

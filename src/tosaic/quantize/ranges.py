@@ -127,11 +127,23 @@ class Ranges:
             return float(node.value.min()), float(node.value.max())
         if isinstance(node.op, Table) and node not in self._channels.classes:
             y = self._curve(node)[1]
-            return y.min().item(), y.max().item()
+            return _within((y.min().item(), y.max().item()), self._resolved(node))
         if not (is_real(node) and moves(node)):
             return EVERYTHING
         span = _hull(self._possible[x] for x in node.inputs if x.dtype is DType.FLOAT32)
         return _within(span, (node.op.low, node.op.high)) if isinstance(node.op, Clamp) else span
+
+    def _resolved(self, table: Node) -> Span:
+        """Near a pole at zero, a table is no use past what it gives for one step of 16 bits."""
+        source = table.inputs[0]
+        if source not in self._extents:
+            return EVERYTHING
+        low, high = self._far(source)
+        x = torch.tensor([high, low]) / DType.INT16.max
+        near, further = table.op.evaluate(torch.stack([x, 4 * x])[:, x != 0]).abs()
+        if len(near) and bool((near > 1.5 * further).all()):
+            return -near.max().item(), near.max().item()
+        return EVERYTHING
 
     def _tabulate(self, table: Node) -> tuple[Tensor, Tensor]:
         """A table's operands and results: on an even grid, and then at values that it met."""

@@ -14,7 +14,7 @@ from tosaic.ir import DType, Graph, Input, Node, Quant, TensorType
 from tosaic.ops import Conv
 
 FORMAT = 1
-_WIDTHS = {"int8": DType.INT8, "int16": DType.INT16}
+_WIDTHS = {"int8": DType.INT8, "int16": DType.INT16, "int32": DType.INT32}
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,8 @@ def _type_entry(type: TensorType) -> dict[str, Any]:
 def _read_type(dtype: str, scale: float, zero_point: int) -> TensorType:
     if not (0 < scale < math.inf and isinstance(zero_point, int)):
         raise ValueError("a scale must be positive, and a zero point whole")
-    if dtype == "int16" and zero_point:
-        raise ValueError("int16 has no zero point")
+    if dtype != "int8" and zero_point:
+        raise ValueError("only int8 has a zero point")
     return TensorType((), _WIDTHS[dtype], Quant(scale, zero_point))
 
 

@@ -13,8 +13,13 @@ from torch import Tensor
 
 from tosaic.ir import Graph, Node, evaluate, rebuild
 from tosaic.ops import Conv, FakeQuant, Pin, Table
+from tosaic.progress import track
+from tosaic.quantize.compensation import MAX_CHANNELS, Compensation
 from tosaic.quantize.groups import distinct, is_real, real_operands
 from tosaic.quantize.statistics import Sample, Statistics
+
+_FEW_PROBES = 4
+_MANY_PROBES = 32
 
 
 @dataclass(frozen=True)
@@ -22,9 +27,10 @@ class WeightEffect:
     rows: Tensor
     """For each output channel, once the bias has taken up the mean error."""
     columns: Tensor
-    """Each input channel's share of it all."""
+    """Each input channel's share of it all, less what compensation takes away."""
     correlation: tuple[float, float]
     """How alike the effects of neighbouring taps are: down the kernel, and across it."""
+    compensation: Compensation | None
 
 
 @dataclass(frozen=True)
@@ -58,11 +64,14 @@ def along_inputs(conv: Conv, values: Tensor) -> Tensor:
     return values.reshape(-1, 1, 1, 1) if conv.depthwise else values
 
 
-def probe(statistics: Statistics, count: int) -> Sensitivity:
-    prober = _Prober(statistics)
+def probe(statistics: Statistics, thorough: bool) -> Sensitivity:
+    """A thorough run sends more probes, and learns how each layer's channels can compensate."""
+    prober, count = _Prober(statistics), _MANY_PROBES if thorough else _FEW_PROBES
     samples = statistics.few(count)
-    for i in range(count):
-        prober.send(samples[i % len(samples)])
+    count = max(len(samples), min(count, 2 * _FEW_PROBES))
+    for i in track(range(count), "Probing"):
+        number = i % len(samples)
+        prober.send(samples[number], 2 * number // len(samples) if thorough else None)
     return prober.result(count)
 
 
@@ -84,6 +93,7 @@ class _Prober:
         self._powers = dict(self._effects)
         self._peaks = {conv: conv.weight.flatten(1).abs().amax(1).square() for conv in self._means}
         self._sums: dict[Conv, list[Tensor]] = {}
+        self._products: dict[Conv, Tensor] = {}
 
     def _differentiable(self, node: Node, inputs: tuple[Node, ...]) -> Node:
         op = self._learners.get(node.op, node.op) if isinstance(node.op, Conv) else node.op
@@ -92,7 +102,7 @@ class _Prober:
         self._originals[twin] = node
         return twin
 
-    def send(self, sample: Sample) -> None:
+    def send(self, sample: Sample, half: int | None) -> None:
         values: dict[Node, Tensor] = {}
 
         def watch(twin: Node, value: Tensor) -> Tensor:
@@ -116,15 +126,18 @@ class _Prober:
         slopes = iter(torch.autograd.grad(ends, wanted, seeds, materialize_grads=True))
         for node, effect in self._effects.items():
             value, depth = values[node].detach(), len(effect)
-            self._effects[node] = effect + next(slopes).reshape(-1, depth).square().sum(0)
+            slope = next(slopes) * (value != 0)  # Zero is stored exactly.
+            self._effects[node] = effect + slope.reshape(-1, depth).square_().sum(0)
             self._powers[node] = self._powers[node] + value.reshape(-1, depth).square().mean(0)
         for conv in self._learners:
-            self._add_weight_slopes(conv, next(slopes), next(slopes))
+            self._add_weight_slopes(conv, next(slopes), next(slopes), half)
 
     def _signs(self, node: Node) -> Tensor:
         return torch.randint(2, node.shape, generator=self._generator, dtype=torch.float32) * 2 - 1
 
-    def _add_weight_slopes(self, conv: Conv, slope: Tensor, bias_slope: Tensor) -> None:
+    def _add_weight_slopes(
+        self, conv: Conv, slope: Tensor, bias_slope: Tensor, half: int | None
+    ) -> None:
         means = along_inputs(conv, self._means[conv])
         slope = torch.addcmul(slope, bias_slope[:, None, None, None], means, value=-1)
         squares = slope.square().sum((1, 2))
@@ -132,6 +145,12 @@ class _Prober:
         sums = [squares.sum(1), self._peaks[conv] @ squares, alike]
         before = self._sums.get(conv, [0, 0, 0])
         self._sums[conv] = [a + b for a, b in zip(sums, before, strict=True)]
+        depth = slope.shape[3]
+        if half is not None and 1 < depth <= MAX_CHANNELS:
+            rows = (slope * self._peaks[conv].sqrt()[:, None, None, None]).reshape(-1, depth)
+            if conv not in self._products:
+                self._products[conv] = torch.zeros(2, depth, depth)
+            self._products[conv][half].addmm_(rows.T, rows)
 
     def result(self, count: int) -> Sensitivity:
         weights = {}
@@ -139,7 +158,10 @@ class _Prober:
             rows, columns, alike = (x.nan_to_num(0, 0, 0) for x in sums)
             down, across = (alike / (rows.sum() + 1e-30)).clamp(-0.95, 0.95).tolist()
             shares = columns / (columns.sum() + 1e-30)
-            weights[conv] = WeightEffect(rows / count, shares, (down, across))
+            products = self._products.pop(conv, None)
+            compensation = None if products is None else Compensation.learn(products)
+            shares = shares * compensation.left if compensation else shares
+            weights[conv] = WeightEffect(rows / count, shares, (down, across), compensation)
         effects, powers = (
             {node: total.nan_to_num(0, 0, 0) / count for node, total in totals.items()}
             for totals in (self._effects, self._powers)

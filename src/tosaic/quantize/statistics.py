@@ -1,7 +1,7 @@
 """One streamed pass over the samples, in memory that does not grow with their number."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -92,6 +92,13 @@ class Statistics:
 
     def few(self, count: int) -> list[Sample]:
         return self.held[:: max(len(self.held) // count, 1)][:count]
+
+    def split(self) -> tuple["Statistics", list[Sample]]:
+        """These statistics without every third held sample, and those samples, if any are spare."""
+        if len(self.held) < 6:
+            return self, self.held
+        kept = [sample for i, sample in enumerate(self.held) if i % 3 != 2]
+        return replace(self, held=kept), self.held[2::3]
 
 
 @torch.no_grad()

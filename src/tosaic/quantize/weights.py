@@ -3,7 +3,7 @@
 import math
 import zlib
 from base64 import b64decode, b64encode
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
 
 import torch
@@ -13,6 +13,11 @@ from tosaic.errors import InvalidInput
 
 Rounder = Callable[[Tensor], Tensor]
 """From one tap's weights[O, I], in steps, to whole numbers."""
+
+
+def largest(bits: int) -> int:
+    """Sixteen bits are two weights of eight."""
+    return (1 << min(bits, 8) - 1) - 1
 
 
 def exact_steps(rows: Tensor) -> Tensor | None:
@@ -30,14 +35,14 @@ class Rows:
     """The sizes of each output's weights, from which its step follows."""
 
     def __init__(self, weight: Tensor) -> None:
-        rows = weight.flatten(1)
+        self.weight, rows = weight, weight.flatten(1)
         self.peaks = torch.maximum(rows.amax(1), -rows.amin(1))
         self.rms = torch.linalg.vector_norm(rows, dim=1) / math.sqrt(rows.shape[1])
         self.exact = exact_steps(rows)
 
     def steps(self, bits: int, rms_steps: float | None) -> Tensor:
         """Rows have alike spreads of whole numbers, since Vela encodes them together."""
-        top = 2 ** (min(bits, 8) - 1) - 1
+        top = largest(bits)
         if self.exact is not None and bits >= 8:
             return self.exact
         if bits < 8:  # So few steps are better spent on the bulk than on the largest weight.
@@ -48,14 +53,14 @@ class Rows:
 
 
 def rounded(
-    weight: Tensor, bits: int, carry: tuple[float, float], rounder: Rounder = torch.round
+    weight: Tensor, bits: int, carry: Sequence[float], rounder: Rounder = torch.round
 ) -> Tensor:
     """Whole numbers for weight[O, H, W, I], which is in steps.
 
     Neighbouring pixels are alike, so each tap takes over `carry` of the errors of the taps above
     and before it, and the errors cancel. Zeros stay zeros, which cost no flash.
     """
-    top, (down, across) = 2 ** (min(bits, 8) - 1) - 1, carry
+    top, (down, across) = largest(bits), carry
     result = torch.empty_like(weight)
     errors: dict[tuple[int, int], Tensor] = {}
     for i, j in product(*map(range, weight.shape[1:3])):
@@ -81,7 +86,9 @@ def noise_left(kernel: tuple[int, ...], carry: tuple[float, float]) -> float:
 
 def nudges(plain: Tensor, better: Tensor) -> str:
     """The differences between two roundings, as text."""
-    return b64encode(zlib.compress((better - plain).to(torch.int8).numpy().tobytes())).decode()
+    packer = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)
+    differences = (better - plain).clamp_(-127, 127).to(torch.int8).numpy().tobytes()
+    return b64encode(packer.compress(differences) + packer.flush()).decode()
 
 
 def nudged(plain: Tensor, text: str) -> Tensor:

@@ -6,7 +6,7 @@ from functools import reduce
 from operator import or_
 
 from tosaic.ir import DType, Graph, Node
-from tosaic.ops import Add, Masked, MatMul, Mul, Pointwise, Table
+from tosaic.ops import Add, Masked, MatMul, Mul, Pointwise, Sum, Table
 from tosaic.quantize.groups import Group, distinct, moves, partition, real_operands
 from tosaic.quantize.settings import Settings
 from tosaic.quantize.statistics import Statistics
@@ -17,6 +17,8 @@ class Widths:
     wide: frozenset[Group]
     optional: list[list[Group]]
     """Sets of 8-bit groups, each of which is best widened all at once."""
+    summed: list[Node]
+    """16-bit products that are only summed, and so may have 32 bits: the squares in a norm."""
     narrow_ports: frozenset[Group]
     """The groups whose ports have 8 bits, even if the rest has 16."""
 
@@ -48,7 +50,14 @@ def find_widths(statistics: Statistics, asked: dict[Node, DType], settings: Sett
     tables = [n for n in groups if isinstance(n.op, Table) and n.inputs[0] in groups]
     ties = [*operands, *((groups[table], groups[table.inputs[0]]) for table in tables)]
     optional = partition((group for group in free if group not in wide), ties)
-    return Widths(frozenset(wide), optional, frozenset(narrow_ports))
+    summed = [node for node in groups if groups[node] in wide and is_only_summed(node, graph)]
+    return Widths(frozenset(wide), optional, summed, frozenset(narrow_ports))
+
+
+def is_only_summed(node: Node, graph: Graph) -> bool:
+    product = isinstance(node.op, Mul) and len(real_operands(node)) == 2
+    summed = all(isinstance(reader.op, Sum) for reader in graph.readers[node])
+    return product and summed and node not in graph.outputs
 
 
 def _accumulators(statistics: Statistics) -> set[Group]:

@@ -1,0 +1,73 @@
+"""Rounding in which the weights of later input channels make up for the errors of earlier ones.
+
+This is the method of GPTQ (Frantar et al., 2022). It works as far as the channels predict each
+other, and that is judged on other samples than the ones that it was learnt from.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MAX_CHANNELS = 4096
+_DAMPINGS = (0.01, 0.1, 1.0)
+_LEAST_GAIN = 0.95
+_BLOCK = 64
+
+
+@dataclass(frozen=True)
+class Compensation:
+    order: Tensor
+    """The input channels, the most important first."""
+    feedback: Tensor
+    """In that order: row i, times the error in channel i, is taken off the channels after it."""
+    left: Tensor
+    """For each channel, the share of its rounding noise that remains."""
+
+    @staticmethod
+    def learn(halves: Tensor) -> "Compensation | None":
+        """From the products of each pair of channels' slopes, in each half of the samples."""
+        halves = halves.nan_to_num(0, 0, 0).double()
+        sizes = halves.sum(0).diagonal()
+        if not halves.diagonal(0, 1, 2).sum(1).min() > 0:
+            return None
+        order = sizes.argsort(descending=True, stable=True)
+        first, second = halves[:, order][:, :, order]
+
+        def remains(damping: float) -> Tensor:
+            feedback = _feedback(first, damping)
+            return ((feedback @ second) * feedback).sum(1)
+
+        trials = {damping: remains(damping) for damping in _DAMPINGS}
+        best = min(trials, key=lambda damping: trials[damping].sum().item())
+        if trials[best].sum() > _LEAST_GAIN * second.trace():
+            return None
+        left = (trials[best] + 1e-300) / (second.diagonal() + 1e-3 * second.diagonal().mean())
+        return Compensation(
+            order, _feedback(first + second, best).float(), left[order.argsort()].float()
+        )
+
+    def round(self, weight: Tensor, top: int, gains: Tensor | None) -> Tensor:
+        """Whole numbers for weight[O, I], whose input channels have been given `gains`."""
+        ordered = torch.ones(len(self.order)) if gains is None else gains[self.order]
+        feedback = (self.feedback * ordered[:, None] / ordered).numpy()
+        wanted = weight.T[self.order].contiguous().numpy()
+        whole, errors = np.empty_like(wanted), np.empty_like(wanted)
+        for start in range(0, len(wanted), _BLOCK):
+            stop = min(start + _BLOCK, len(wanted))
+            for i in range(start, stop):
+                column = wanted[i] - feedback[start:i, i] @ errors[start:i]
+                np.minimum(np.maximum(np.rint(column), -top), top, out=whole[i])
+                errors[i] = column - whole[i]
+            wanted[stop:] -= feedback[start:stop, stop:].T @ errors[start:stop]
+        return torch.from_numpy(whole)[self.order.argsort()].T
+
+
+def _feedback(products: Tensor, damping: float) -> Tensor:
+    """Row i is channel i, less its best prediction from the channels after it."""
+    damped = products / products.diagonal().mean() + damping * torch.eye(len(products))
+    lower = torch.linalg.cholesky(damped.flip(0, 1))
+    identity = torch.eye(len(products), dtype=products.dtype)
+    inverse = torch.linalg.solve_triangular(lower, identity, upper=False)
+    return (inverse * lower.diagonal()[:, None]).flip(0, 1)
