@@ -128,6 +128,7 @@ def test_flags_reach_the_compiler(cli, monkeypatch):
         "compile cnn.pt2 -o out --json --target ethos-u55-64 --memory-mode Sram_Only"
         " --precision int16 --override head.*=int8 --override Linear=int4 --layout channels_last"
         " --effort max --optimize size --sram 1MiB --flash 2MiB --min-sqnr-db 30 --recipe r.json"
+        " --fallback cpu"
     )
     assert calls == [
         {
@@ -142,6 +143,8 @@ def test_flags_reach_the_compiler(cli, monkeypatch):
             "flash": "2MiB",
             "min_sqnr_db": 30,
             "recipe": Path("r.json"),
+            "ports": {},
+            "fallback": "cpu",
         }
     ]
     assert report == json.loads(Path("out/report.json").read_text())

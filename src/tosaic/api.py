@@ -55,7 +55,7 @@ def compile(
 
     Args:
         model: A module, an exported program, or the path of a .pt2 file.
-        example_inputs: One call's arguments, as a tuple or by name. An exported program has its own.
+        example_inputs: One call's arguments, in a tuple or by name. An exported program has some.
         target: An NPU's name, an `EthosU`, "TOSA-1.0+INT", "TOSA-1.0+FP" or "vgf".
         calibration: Real inputs, as tuples, tensors or dicts. A DataLoader works. It is read once.
         precision: The activations' type: "int8", "int16", or "float32" for a float target.

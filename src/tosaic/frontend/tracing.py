@@ -44,7 +44,7 @@ def load_exported(path: str | os.PathLike[str]) -> ExportedProgram:
     if not zipfile.is_zipfile(path):
         raise InvalidInput(f"{path} is not a .pt2 file", _SAVE)
     try:
-        with _EXPORTING, hushed(), path.open("rb") as file:
+        with hushed(), path.open("rb") as file:
             return torch.export.load(file)
     except Exception as error:
         raise InvalidInput(
@@ -130,7 +130,7 @@ def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     try:
         # Export would take one tensor given twice for one input.
         inputs = pytree.tree_map_only(Tensor, _copied, records.opened((args, kwargs)))
-        with _EXPORTING, hushed():
+        with hushed():
             exported = torch.export.export(model, *inputs, strict=False)
     except Unsupported:
         raise
@@ -185,11 +185,11 @@ def _explained(error: Exception, model: nn.Module) -> Obstacle:
 @contextmanager
 def hushed() -> Iterator[None]:
     """PyTorch logs a failure at length before it raises it, and warns about its own RNNs."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(), redirect_stderr(StringIO()):
-            warnings.filterwarnings("ignore", message=".*_flat_weights")
+    with _EXPORTING, warnings.catch_warnings(), redirect_stderr(StringIO()):
+        warnings.filterwarnings("ignore", message=".*_flat_weights")
+        level = logging.root.manager.disable
+        logging.disable(logging.CRITICAL)
+        try:
             yield
-    finally:
-        logging.disable(level)
+        finally:
+            logging.disable(level)
