@@ -36,7 +36,10 @@ DATA_DEPENDENT = (
 _MAX_DEPTH = 24
 """Some of PyTorch's decompositions lead back to themselves."""
 _NO_TYPE = TensorType((), DType.FLOAT32)
-_WRAPPING = frozenset({"add", "sub", "rsub", "mul", "neg", "pow", "square", "bitwise_not"})
+_WRAPPING = frozenset({
+    "add", "sub", "rsub", "mul", "neg", "pow", "square", "bitwise_not", "bitwise_left_shift",
+    "__lshift__", "matmul", "mm", "bmm",
+})  # fmt: skip
 _NARROW = (torch.uint8, torch.int8, torch.int16)
 _RANDOM_ONLY_IN_TRAINING = ("dropout", "attention", "rrelu", "lstm", "gru", "rnn")
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tosaic import tosa
-from tosaic.ir import Node, TensorType, constant
+from tosaic.ir import DType, Node, TensorType, constant
 from tosaic.ops.arithmetic import maximum, mul
 from tosaic.ops.kernel import Window
 from tosaic.ops.linear_maps import convolution, map_axis
@@ -111,7 +111,7 @@ def max_pool(x: Node, sweeps: Sequence[Sweep]) -> Node:
         return reshape(largest(blocks[0], blocks[1]), blocks[2])
     native = []
     for axis, sweep in enumerate(sweeps, 2):
-        if sweep.dilation > 1 or axis < x.rank - 2:
+        if sweep.dilation > 1 or axis < x.rank - 2 or x.dtype is not DType.FLOAT32:
             x = _max_over(x, axis, sweep.windows())
             sweep = Sweep(x.shape[axis], 1, 1)
         native.append(sweep)

@@ -142,12 +142,10 @@ def clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> No
 
 
 @builds("where")
-def select(condition: Node, self: Operand, other: Operand) -> Node:
+def select(condition: Node, self: Operand, other: Operand, out: TensorType) -> Node:
+    self, other = _nodes(self, other, out.dtype)
     if condition.value is not None and condition.size == 1:
-        chosen = self if condition.value.item() else other
-        shapes = [x.shape for x in (condition, self, other) if isinstance(x, Node)]
-        chosen = chosen if isinstance(chosen, Node) else constant(chosen)
-        return ops.expand(chosen, torch.broadcast_shapes(*shapes))
+        return ops.expand(self if condition.value.item() else other, out.shape)
     return where(_truth(condition), self, other)
 
 
@@ -187,6 +185,14 @@ def _on_truths(x: Node, result: Node) -> Node | None:
     return result if x.dtype is DType.BOOL else None
 
 
+def _shifted(x: Operand, count: Operand, left: bool) -> Node | None:
+    x, count = _nodes(x, count, DType.INT32)
+    if count.value is None or not 0 <= count.value.min() <= count.value.max() <= 30:
+        return None
+    factor = constant(1 << count.value, DType.INT32)
+    return ops.mul(x, factor) if left else _whole_quotient(x, factor, "floor")
+
+
 def _differ(x: Operand, other: Operand) -> Node:
     return logical_not(equal(x, other))
 
@@ -222,5 +228,7 @@ define({
     "bitwise_not": lambda x: logical_not(x) if x.dtype is DType.BOOL else ops.sub(-1, x),
     "bitwise_and __and__": lambda x, other: _on_truths(x, minimum(x, other)),
     "bitwise_or __or__": lambda x, other: _on_truths(x, maximum(x, other)),
+    "bitwise_left_shift __lshift__": lambda x, other: _shifted(x, other, left=True),
+    "bitwise_right_shift __rshift__": lambda x, other: _shifted(x, other, left=False),
     "bitwise_xor __xor__": lambda x, other: _on_truths(x, _differ(x, other)),
 })  # fmt: skip

@@ -104,7 +104,8 @@ def asinh(x: Node) -> Node:
 def atan2(y: Node, other: Node) -> Node:
     with wide():
         rise, run = absolute(y), absolute(other)
-        angle = atan(div(minimum(rise, run), Clamp(TINY)(maximum(rise, run))))
+        longer = maximum(rise, run)
+        angle = atan(div(minimum(rise, run), where(greater(longer, TINY), longer, 1)))
         angle = where(greater(rise, run), sub(math.pi / 2, angle), angle)
         angle = where(greater(0, other), sub(math.pi, angle), angle)
     return where(greater(0, y), mul(angle, -1), angle)

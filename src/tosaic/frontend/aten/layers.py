@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tosaic import ops
 from tosaic.frontend.aten.functions import rsqrt
+from tosaic.frontend.aten.products import matmul
 from tosaic.frontend.table import builds
 from tosaic.frontend.training import warn_if_training
 from tosaic.frontend.values import known, reshaped
@@ -68,7 +69,7 @@ def _correlation(
     x = ops.reshape(x, (-1, *counts))
     x = ops.permute(x, (0, *range(1, x.rank, 2), *range(2, x.rank, 2)))
     kernels = ops.reshape(weight, (groups, weight.shape[0] // groups, -1))
-    y = ops.matmul(kernels, ops.reshape(x, (batch, groups, kernels.shape[-1], -1)))
+    y = matmul(kernels, ops.reshape(x, (batch, groups, kernels.shape[-1], -1)))
     return ops.reshape(y, (batch, -1, *counts[1::2]))
 
 

@@ -1,4 +1,4 @@
-"""Reductions, scans and sorts."""
+"""Reductions and scans."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,6 @@ from tosaic import ops
 from tosaic.frontend import limits
 from tosaic.frontend.aten.arithmetic import fixed_power
 from tosaic.frontend.aten.functions import absolute, exp, log, log_add_exp, sqrt
-from tosaic.frontend.aten.indexing import one_hot
 from tosaic.frontend.table import builds, define
 from tosaic.frontend.values import converted, real
 from tosaic.ir import DType, Node, constant, wide
@@ -29,7 +28,7 @@ def _count(x: Node, dim: Dims) -> int:
     return math.prod(x.shape[axis] for axis in axes(x, dim))
 
 
-def _line(x: Node, dim: int | None) -> tuple[Node, int]:
+def line(x: Node, dim: int | None) -> tuple[Node, int]:
     """A tensor with at least one axis, and the axis to work along; None flattens."""
     return (ops.reshape(x, [-1]), 0) if dim is None or not x.rank else (x, dim % x.rank)
 
@@ -43,7 +42,7 @@ def total(x: Node, dim: Dims = None) -> Node | None:
 
 @builds("argmax")
 def argmax(x: Node, dim: int | None) -> Node:
-    x, axis = _line(x, dim)
+    x, axis = line(x, dim)
     return ops.ArgMax(axis)(converted(x, DType.INT32) if x.dtype is DType.BOOL else x)
 
 
@@ -103,9 +102,17 @@ def vector_norm(x: Node, ord: float, dim: Dims) -> Node:
         return fixed_power(ops.total(powers, over), 1 / ord)
 
 
+@builds("cdist _cdist_forward")
+def distances(x: Node, x2: Node, p: float, **_: object) -> Node:
+    rows, columns = (*x.shape[:-1], 1, -1), (*x2.shape[:-2], 1, *x2.shape[-2:])
+    gaps = ops.sub(ops.reshape(x, rows), ops.reshape(x2, columns))
+    limits.check_working(gaps.size)
+    return vector_norm(gaps, p, -1)
+
+
 @builds("prod")
 def product(x: Node, dim: int | None = None) -> Node:
-    x, axis = _line(x, dim)
+    x, axis = line(x, dim)
     with wide():
         while (size := x.shape[axis]) > 1:
             x = ops.mul(*ops.chunks(ops.pad(x, axis, 0, size % 2, 1), axis, 2))
@@ -114,7 +121,7 @@ def product(x: Node, dim: int | None = None) -> Node:
 
 def _scan(x: Node, dim: int, combine: Callable[[Node, Node], Node]) -> Node:
     """Running results of an associative operation, in log₂(n) steps."""
-    x, axis = _line(x, dim)
+    x, axis = line(x, dim)
     size, reach = x.shape[axis], 1
     with wide():
         while reach < size:
@@ -126,62 +133,34 @@ def _scan(x: Node, dim: int, combine: Callable[[Node, Node], Node]) -> Node:
 
 @builds("cumsum")
 def cumsum(x: Node, dim: int) -> Node:
-    x, axis = _line(x, dim)
+    x, axis = line(x, dim)
     if x.dtype is not DType.FLOAT32 or x.shape[axis] > _MAX_SCAN_MATRIX:
         return _scan(x, axis, ops.add)
     return ops.map_axis(x, axis, torch.eye(x.shape[axis]).cumsum(0))
 
 
-def _positions(x: Node, axis: int) -> Node:
+def positions(x: Node, axis: int) -> Node:
     shape = (x.shape[axis], *(1,) * (x.rank - 1 - axis))
     return constant(torch.arange(x.shape[axis]).reshape(shape), DType.INT32)
 
 
 def _running_extreme(x: Node, dim: int, combine: Callable[[Node, Node], Node]) -> list[Node]:
-    x, axis = _line(x, dim)
+    x, axis = line(x, dim)
     values = _scan(x, axis, combine)
-    records = ops.where(ops.equal(x, values), _positions(x, axis), 0)
+    records = ops.where(ops.equal(x, values), positions(x, axis), 0)
     return [values, _scan(records, axis, ops.maximum)]
-
-
-@builds("sort")
-def sort(x: Node, dim: int, descending: bool, k: int | None = None, **_: object) -> list[Node]:
-    """An element's rank is the number that come before it. Ties keep their order."""
-    x, axis = _line(x, dim)
-    x = ops.move_axis(x, axis, -1)
-    size = x.shape[-1]
-    limits.check_working(x.size * size)
-    this, other = ops.reshape(x, (-1, size, 1)), ops.reshape(x, (-1, 1, size))
-    high, low = (other, this) if descending else (this, other)
-    earlier = constant(torch.ones(size, size).tril(-1), DType.BOOL)
-    before = ops.maximum(ops.greater(high, low), ops.minimum(ops.equal(high, low), earlier))
-    ranks = ops.reshape(ops.total(converted(before, DType.INT32), [2]), (-1, size))
-    places = one_hot(ranks, k or size)
-    values = ops.total(ops.where(places, this, 0), [1])
-    indices = ops.total(ops.mul(converted(places, DType.INT32), _positions(this, 1)), [1])
-    return [ops.move_axis(ops.reshape(y, (*x.shape[:-1], -1)), -1, axis) for y in (values, indices)]
-
-
-@builds("topk")
-def topk(x: Node, k: int, dim: int, largest: bool, **_: object) -> list[Node]:
-    if k > 1:
-        return sort(x, dim, largest, k)
-    extreme, position = (ops.largest, argmax) if largest else (ops.smallest, argmin)
-    return [extreme(x, axes(x, dim)), position(x, dim)]
 
 
 define({
     "mean": lambda x, dim=None: ops.mean(x, axes(x, dim)),
     "amax max": lambda x, dim=None: ops.largest(x, axes(x, dim)),
     "amin min": lambda x, dim=None: ops.smallest(x, axes(x, dim)),
-    "max.dim": lambda x, dim: topk(x, 1, dim, largest=True),
-    "min.dim": lambda x, dim: topk(x, 1, dim, largest=False),
     "any": _quantifier(ops.largest),
     "all": _quantifier(ops.smallest),
     "var_mean": _with_mean(variance),
     "std_mean": _with_mean(deviation),
-    "softmax _softmax": lambda x, dim: ops.Softmax(_line(x, dim)[1])(_line(x, dim)[0]),
-    "log_softmax _log_softmax": lambda x, dim: ops.log_softmax(*_line(x, dim)),
+    "softmax _softmax": lambda x, dim: ops.Softmax(line(x, dim)[1])(line(x, dim)[0]),
+    "log_softmax _log_softmax": lambda x, dim: ops.log_softmax(*line(x, dim)),
     "cumprod": lambda x, dim: _scan(x, dim, ops.mul),
     "logcumsumexp": lambda x, dim: _scan(x, dim, log_add_exp),
     "cummax": lambda x, dim: _running_extreme(x, dim, ops.maximum),
