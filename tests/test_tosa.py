@@ -11,7 +11,8 @@ from tosaic.ir import DType, Graph, Input, TensorType, constant, evaluate, to_te
 from tosaic.tosa.elementwise_ops import FUNCTIONS
 from tosaic.tosa.fixed_point import split_scale
 
-BOOL, I4, I8, I16, I32, I48, F32 = DType
+BOOL, I4, I8, I16 = DType.BOOL, DType.INT4, DType.INT8, DType.INT16
+I32, I48, F32 = DType.INT32, DType.INT48, DType.FLOAT32
 ROUNDINGS = ("SINGLE_ROUND", "DOUBLE_ROUND")
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tosaic import ops
 from tosaic.ir import DType, Quant, TensorType
+from tosaic.ops.port_types import Convert
 from tosaic.targets import limits
 
 FLOAT_ERROR = 2.0**-17
@@ -150,7 +151,7 @@ def _meaning(op, operands, node):
             unsure = (y.low != y.high)[..., None]
             rows = Interval(*(op.evaluate(end, first) for end in x))
             return rows.where(unsure, x.low.amin(1, True), x.high.amax(1, True))
-    assert op.moves, f"{node} needs a rule for its bounds"
+    assert op.moves or isinstance(op, Convert), f"{node} needs a rule for its bounds"
     return Interval.of(*(op.evaluate(*ends) for ends in zip(*operands, strict=True)))
 
 
@@ -228,8 +229,10 @@ def _lowered(node, operands):
         case ops.Conv():
             stored, steps = op.stored_weights(types[0], node.type)
             steps = steps.double()[:, None, None, None]
-            error = steps.flatten() * types[0].scale / 2  # The bias is a whole number too.
-            result = _convolved(op, x, stored * steps)
+            unit = steps.flatten() * types[0].scale  # The bias is a whole number too.
+            result = _convolved(
+                replace(op, bias=(op.bias / unit).round() * unit), x, stored * steps
+            )
         case ops.Add():
             error = _ADDER_UNIT[bits] * _coarsest_step(node, operands) * max(map(abs, op.weights))
         case ops.Masked():
@@ -263,7 +266,8 @@ def _weight_error(node, x, means):
     stored, steps = op.stored_weights(node.inputs[0].type, node.type)
     steps = steps.double()[:, None, None, None].expand_as(stored)
     means = means.abs().reshape(-1, 1, 1, 1) if op.depthwise else means.abs()
-    return _weighted(op, x.size, steps) + (steps * means).sum((1, 2, 3))
+    bias_step = steps[:, 0, 0, 0] * node.inputs[0].type.scale
+    return _weighted(op, x.size, steps) + (steps * means).sum((1, 2, 3)) + bias_step
 
 
 def _span(type):

@@ -18,8 +18,9 @@ import tosaic
 from fuzz.bounds import Interval, Rounding, enclose
 from fuzz.script import Model
 from tosaic import pipeline
-from tosaic.ir import Graph, evaluate
+from tosaic.ir import DType, Graph, evaluate
 from tosaic.targets import all_targets
+from tosaic.tosa import deserialize
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ class Subject:
         bounds = stages.enclose(sample, Rounding.FLOAT)
         self._require("the float graph is not PyTorch's", self.expected, bounds)
         if program.target.floating:  # TOSA does not fix the order of a float sum.
+            _require_float_profile(program)
             self._require("outside the error bound", _run_reference(program, sample), bounds)
         else:
             # Inputs far outside the calibrated range must saturate, and never overflow.
@@ -169,6 +171,14 @@ def _run(program, sample):
     if program.npu:
         _require_same_on_npu(program, sample, results)
     return results
+
+
+def _require_float_profile(program):
+    """The reference model takes both of TOSA's profiles at once, and a device may have just one."""
+    shared = ("ARGMAX", "CAST", "IDENTITY", "INTDIV", "ADD", "SUB", "MUL")
+    for node in deserialize(program.tosa).nodes:
+        if node.inputs and node.dtype in (DType.INT8, DType.INT32) and node.op.opcode not in shared:
+            raise Fault("outside the float profile", f"{node.op.opcode} of {node.dtype}")
 
 
 def _require_same_on_npu(program, sample, results):

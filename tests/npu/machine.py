@@ -19,8 +19,8 @@ def signed(value, bits):
 
 
 def scale(value, multiplier, shift, rounding="natural"):
-    """Python's integers hold the product, which may pass 64 bits."""
-    value, multiplier, shift = (np.asarray(x).astype(object) for x in (value, multiplier, shift))
+    kind = np.int64 if np.abs(value).max() < 2**30 else object  # The product may pass 64 bits.
+    value, multiplier, shift = (np.asarray(x).astype(kind) for x in (value, multiplier, shift))
     negative = (value < 0).astype(int)
     half = (1 << shift) >> 1
     nudge = {

@@ -83,5 +83,6 @@ def _swap_by_slices(x: Node, outer: int, first: int, second: int, inner: int) ->
 
 def rules(target: Target) -> list[Rule]:
     """Ethos-U55 has no transposes of its own, but its strided copies suit thin axes well."""
-    chosen = [permute_by_swaps, permute_in_halves.given(target)] * bool(target.family)
-    return chosen + [interleave_by_product] * (target.family == "u85")
+    if target.family == "u85":
+        return [permute_by_swaps, interleave_by_product]
+    return [permute_by_swaps] if target.family else []

@@ -1,7 +1,7 @@
 """What each target accepts. Every limit is stated here once, with its reason."""
 
 from tosaic import tosa
-from tosaic.ir import TensorType
+from tosaic.ir import DType, TensorType
 from tosaic.targets import Target
 
 MAX_RANK = 6
@@ -54,7 +54,7 @@ def pads(amount: int, dilation: int) -> bool:
 
 def longest_transposed(target: Target, x: TensorType) -> int:
     """On Ethos-U55 Vela splits no transpose, and moves 32-bit values as four channels each."""
-    return MAX_SIDE // (4 if x.dtype.bits == 32 else 1) if is_small_npu(target) else x.size
+    return MAX_SIDE // (4 if x.dtype is DType.INT32 else 1) if is_small_npu(target) else x.size
 
 
 def multiplies_matrices(target: Target, bits: int) -> bool:

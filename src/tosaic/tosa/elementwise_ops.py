@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tosaic.ir import DType, TensorType, broadcast
 from tosaic.tosa.fixed_point import apply_scale
-from tosaic.tosa.op import Stored, TosaOp, require, stored
+from tosaic.tosa.op import Stored, TosaOp, error_if, fits_zero_point, require, stored
 
 _BOOL, _FLOAT, _INT32 = (DType.BOOL,), (DType.FLOAT32,), (DType.INT32,)
 _INTEGERS = (DType.INT8, DType.INT16, DType.INT32)
@@ -74,6 +74,7 @@ class Mul(TosaOp):
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         require(self, b, a.dtype)
+        error_if(self, self.shift and a.dtype is not DType.INT32, a)
         dtype = DType.FLOAT32 if a.dtype is DType.FLOAT32 else DType.INT32
         return TensorType(broadcast(a.shape, b.shape), dtype)
 
@@ -105,6 +106,7 @@ class Clamp(TosaOp):
 
     def infer(self, x: TensorType) -> TensorType:
         require(self, x, DType.INT8, DType.INT16, DType.FLOAT32)
+        error_if(self, not self.min_val <= self.max_val, x)
         return x
 
     def evaluate(self, x: Tensor) -> Tensor:
@@ -119,6 +121,8 @@ class Table(TosaOp):
 
     def infer(self, x: TensorType, table: TensorType) -> TensorType:
         require(self, x, DType.INT8, DType.INT16)
+        require(self, table, x.dtype)
+        error_if(self, table.shape != (256 if x.dtype is DType.INT8 else 513,), x, table)
         return TensorType(x.shape, DType.INT8 if x.dtype is DType.INT8 else DType.INT32)
 
     def evaluate(self, x: Tensor, table: Tensor) -> Tensor:
@@ -164,6 +168,12 @@ class Rescale(TosaOp):
 
     def infer(self, x: TensorType) -> TensorType:
         require(self, x, *_INTEGERS, DType.UINT8 if self.input_unsigned else DType.INT48)
+        error_if(self, len(self.shift) not in (1, *x.shape[-1:]), x)
+        error_if(self, x.dtype is DType.INT48 and self.rounding_mode != "SINGLE_ROUND", x)
+        error_if(self, not (self.input_unsigned or fits_zero_point(x.dtype, self.input_zp)), x)
+        error_if(self, not fits_zero_point(self.dtype, self.output_zp), x)
+        error_if(self, self.input_unsigned and (self.output_unsigned or self.dtype.bits > 16), x)
+        error_if(self, self.output_unsigned and x.dtype.bits > 16, x)
         return TensorType(x.shape, DType.UINT8 if self.output_unsigned else self.dtype)
 
     def evaluate(self, x: Tensor) -> Tensor:

@@ -9,10 +9,7 @@ MIN_SHIFT, MAX_SHIFT = 2, 62
 
 
 def split_scale(scales: ArrayLike, bits: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Multipliers of `bits` signed bits, and shifts, with scale ≈ multiplier / 2**shift.
-
-    A scale too large to hold becomes the largest one, under which any input but 0 saturates.
-    """
+    """Multipliers of `bits` signed bits, and shifts, with scale ≈ multiplier / 2**shift."""
     scales = np.atleast_1d(np.asarray(scales, dtype=np.float64))
     shifts = np.clip(bits - 1 - np.frexp(scales)[1], MIN_SHIFT, MAX_SHIFT)
     multipliers = np.minimum(np.rint(np.ldexp(scales, shifts)), 2 ** (bits - 1) - 1)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from tosaic.errors import InvalidInput
 from tosaic.ir import DType, Shape, TensorType, with_axis
-from tosaic.tosa.op import Stored, TosaOp, require, stored
+from tosaic.tosa.op import Stored, TosaOp, error_if, require, stored
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Transpose(TosaOp):
     opcode = "TRANSPOSE"
 
     def infer(self, x: TensorType) -> TensorType:
+        error_if(self, sorted(self.perms) != list(range(len(x.shape))), x)
         return x.shaped([x.shape[axis] for axis in self.perms])
 
     def evaluate(self, x: Tensor) -> Tensor:
@@ -56,6 +57,8 @@ class Slice(TosaOp):
     opcode = "SLICE"
 
     def infer(self, x: TensorType) -> TensorType:
+        spans = zip(self.start, self.size, x.shape, strict=True)
+        error_if(self, not all(0 <= start < start + size <= n for start, size, n in spans), x)
         return x.shaped(self.size)
 
     def evaluate(self, x: Tensor) -> Tensor:
@@ -70,6 +73,7 @@ class Concat(TosaOp):
     def infer(self, *inputs: TensorType) -> TensorType:
         for x in inputs:
             require(self, x, inputs[0].dtype)
+        error_if(self, len({with_axis(x.shape, self.axis, 1) for x in inputs}) > 1, *inputs)
         length = sum(x.shape[self.axis] for x in inputs)
         return inputs[0].shaped(with_axis(inputs[0].shape, self.axis, length))
 
@@ -124,6 +128,9 @@ class Gather(TosaOp):
 
     def infer(self, values: TensorType, indices: TensorType) -> TensorType:
         require(self, indices, DType.INT32)
+        error_if(
+            self, len(values.shape) != 3 or indices.shape[:-1] != values.shape[:1], values, indices
+        )
         return values.shaped((*indices.shape, values.shape[2]))
 
     def evaluate(self, values: Tensor, indices: Tensor) -> Tensor:

@@ -43,6 +43,16 @@ def require(op: TosaOp, x: TensorType, *allowed: DType) -> None:
         raise TypeError(f"{op.opcode} does not take {x.dtype}")
 
 
+def error_if(op: TosaOp, broken: object, *operands: TensorType) -> None:
+    """An ERROR_IF of the specification. Only Ethos-U has a back end that would notice it later."""
+    if broken:
+        raise TypeError(f"TOSA does not allow {op} of {', '.join(map(str, operands))}")
+
+
+def fits_zero_point(dtype: DType, zero_point: int) -> bool:
+    return -128 <= zero_point <= 127 if dtype is DType.INT8 else zero_point == 0
+
+
 def accumulator(x: DType) -> DType:
     """The type in which products of `x` are summed."""
     return {DType.INT8: DType.INT32, DType.INT16: DType.INT48, DType.FLOAT32: DType.FLOAT32}[x]

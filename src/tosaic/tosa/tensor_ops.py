@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tosaic.ir import DType, TensorType, with_axis
-from tosaic.tosa.op import Stored, TosaOp, accumulator, require, stored
+from tosaic.tosa.op import Stored, TosaOp, accumulator, error_if, fits_zero_point, require, stored
 
 Pair = tuple[int, int]
 Edges = tuple[int, int, int, int]
@@ -48,7 +48,10 @@ class _Convolution(TosaOp):
     def span(self, height: int, width: int) -> Pair:
         return (height - 1) * self.dilation[0] + 1, (width - 1) * self.dilation[1] + 1
 
-    def _result(self, x: TensorType, span: Pair, channels: int) -> TensorType:
+    def _result(self, x: TensorType, bias: TensorType, span: Pair, channels: int) -> TensorType:
+        require(self, bias, accumulator(x.dtype))
+        error_if(self, bias.shape not in ((1,), (channels,)), x, bias)
+        error_if(self, not fits_zero_point(x.dtype, self.input_zp), x)
         counts = _window_counts(x, span, self.stride, self.pad)
         return TensorType((x.shape[0], *counts, channels), accumulator(x.dtype))
 
@@ -58,7 +61,8 @@ class Conv2d(_Convolution):
     opcode = "CONV2D"
 
     def infer(self, x: TensorType, weight: TensorType, bias: TensorType) -> TensorType:
-        return self._result(x, self.span(*weight.shape[1:3]), weight.shape[0])
+        error_if(self, x.shape[3:] != weight.shape[3:], x, weight)
+        return self._result(x, bias, self.span(*weight.shape[1:3]), weight.shape[0])
 
     def evaluate(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         image = _padded(x.double() - self.input_zp, self.pad).permute(0, 3, 1, 2)
@@ -72,7 +76,9 @@ class DepthwiseConv2d(_Convolution):
     opcode = "DEPTHWISE_CONV2D"
 
     def infer(self, x: TensorType, weight: TensorType, bias: TensorType) -> TensorType:
-        return self._result(x, self.span(*weight.shape[:2]), weight.shape[2] * weight.shape[3])
+        error_if(self, x.shape[3:] != weight.shape[2:3], x, weight)
+        channels = weight.shape[2] * weight.shape[3]
+        return self._result(x, bias, self.span(*weight.shape[:2]), channels)
 
     def evaluate(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         image = _padded(x.double() - self.input_zp, self.pad)
@@ -95,6 +101,7 @@ class MaxPool2d(TosaOp):
 
     def infer(self, x: TensorType) -> TensorType:
         require(self, x, *_FEATURES)
+        error_if(self, any(pad >= self.kernel[i // 2] for i, pad in enumerate(self.pad)), x)
         counts = _window_counts(x, self.kernel, self.stride, self.pad)
         return x.shaped((x.shape[0], *counts, x.shape[3]))
 
@@ -111,6 +118,8 @@ class MatMul(TosaOp):
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         require(self, b, a.dtype)
+        error_if(self, len(b.shape) != 3 or (a.shape[0], *a.shape[2:]) != b.shape[:2], a, b)
+        error_if(self, not all(fits_zero_point(a.dtype, z) for z in (self.a_zp, self.b_zp)), a)
         return TensorType((*a.shape[:2], b.shape[2]), accumulator(a.dtype))
 
     def evaluate(self, a: Tensor, b: Tensor) -> Tensor:
@@ -162,6 +171,7 @@ class Resize(TosaOp):
     opcode = "RESIZE"
 
     def infer(self, x: TensorType) -> TensorType:
+        require(self, x, *_FEATURES)
         shape = (x.shape[0], self._length(0, x.shape[1]), self._length(1, x.shape[2]), x.shape[3])
         return (
             x.shaped(shape) if self.mode == "NEAREST" else TensorType(shape, accumulator(x.dtype))

@@ -43,7 +43,7 @@ class Frame:
         """The frame in which `view` needs no move. A `grown` axis gets a place, even at size 1."""
         view, axes = view.aligned(shape)
         edges = list(accumulate(reversed(view.node.shape), mul))
-        placed = []
+        placed: list[tuple[int, Factor]] = []
         for axis, runs in enumerate(axes):
             for count, stride in runs:
                 top = count * stride
