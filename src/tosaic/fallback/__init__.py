@@ -7,7 +7,6 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from tosaic.backends.deployment import import_extra
-from tosaic.errors import Unsupported
 from tosaic.fallback.plan import plan
 from tosaic.fallback.source import Source
 from tosaic.frontend import import_graph
@@ -15,7 +14,6 @@ from tosaic.frontend.tracing import hushed
 from tosaic.pipeline.obstacles import find_obstacles
 from tosaic.pipeline.options import Options
 from tosaic.program import Program
-from tosaic.targets import Target
 
 
 def is_whole(exported: ExportedProgram, options: Options) -> bool:

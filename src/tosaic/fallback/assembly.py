@@ -24,7 +24,7 @@ _SAMPLES_MEASURED = 8
 
 def assemble(exported: ExportedProgram, source: Source, plan: Plan, target: Target) -> Program:
     steps = enumerate(zip(plan.bodies, plan.blanks, strict=True))
-    methods = {method_name(i): step for i, step in steps if isinstance(step[0], fx.GraphModule)}
+    methods = {method_name(i): (x, blanks) for i, (x, blanks) in steps if isinstance(x, nn.Module)}
     whole = Joined(plan.flow, plan.bodies) if target.family or target.name == "vgf" else None
     try:
         with hushed():
@@ -32,7 +32,7 @@ def assemble(exported: ExportedProgram, source: Source, plan: Plan, target: Targ
             loaded = Runtime.get().load_program(host)
             for name in methods:
                 loaded.load_method(name)  # This fails if an operator has no kernel.
-            pte = whole and _pte({"forward": (whole, tuple(map(blank, source.inputs)))})
+            pte = _pte({"forward": (whole, tuple(map(blank, source.inputs)))}) if whole else None
     except Exception as error:
         names = ", ".join(dict.fromkeys(plan.report.host_ops))
         cause = f"ExecuTorch cannot run what is left to the CPU ({names}): {first_line(error)}"

@@ -23,7 +23,7 @@ class Source:
         signature, graph = exported.graph_signature, exported.graph
         self.mutated = [*signature.buffers_to_mutate.values()]
         self.mutated += signature.user_inputs_to_mutate.values()
-        self.results: list[Any] = list(graph.output_node().args[0])  # type: ignore[arg-type]
+        self.results = _results(graph)
         self.outputs = [y for y in self.results if isinstance(y, fx.Node)]
         self.inputs: list[fx.Node] = []
         self.calls: list[fx.Node] = []
@@ -34,7 +34,7 @@ class Source:
         self._constants: dict[fx.Node, Any] = folder.env
         for node, spec in zip(graph.nodes, signature.input_specs, strict=False):
             if spec.target:
-                self._constants[node] = stored[spec.target].detach()  # type: ignore[union-attr]
+                self._constants[node] = stored[spec.target].detach()
             elif isinstance(node.meta["val"], Tensor):
                 self.inputs.append(node)
             else:
@@ -88,7 +88,7 @@ def as_exported(module: fx.GraphModule) -> ExportedProgram:
             specs.insert(0, signatures.InputSpec(kinds.BUFFER, argument, node.target, True))
             node.replace_all_uses_with(lifted)
             graph.erase_node(node)
-    outputs = graph.output_node().args[0]
+    outputs = _results(graph)
     returned = [
         signatures.OutputSpec(
             signatures.OutputKind.USER_OUTPUT, signatures.TensorArgument(y.name), None
@@ -99,6 +99,11 @@ def as_exported(module: fx.GraphModule) -> ExportedProgram:
     calls = [ModuleCallEntry("", ModuleCallSignature([], [], *nesting))]
     signature = signatures.ExportGraphSignature(specs, returned)
     return ExportedProgram(module, graph, signature, constants, {}, calls)
+
+
+def _results(graph: fx.Graph) -> list[Any]:
+    results: Any = graph.output_node().args[0]
+    return list(results)
 
 
 def ancestors(outputs: Sequence[fx.Node], known: Sequence[fx.Node]) -> list[fx.Node]:

@@ -57,7 +57,9 @@ def _slots(exported: ExportedProgram) -> list[Slot]:
     return [
         # int() would fix a dynamic size, and the compiler is to refuse it by name.
         Slot(
-            node.name, tuple(n if type(n) is int else n.node.hint for n in value.shape), value.dtype
+            node.name,
+            tuple(n.node.hint if isinstance(n, torch.SymInt) else n for n in value.shape),
+            value.dtype,
         )
         for node in exported.graph.find_nodes(op="placeholder")
         if node.name in inputs and isinstance(value := node.meta.get("val"), torch.Tensor)
