@@ -1,6 +1,6 @@
 """A graph as text, for tests and for people."""
 
-from dataclasses import fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
 
 from torch import Tensor
 
@@ -20,9 +20,10 @@ def to_text(graph: Graph) -> str:
 def _describe(op: Op) -> str:
     if isinstance(op, Input):
         return f"Input({op.name})"
+    declared: tuple[Field[object], ...] = fields(op) if is_dataclass(op) else ()
     shown = [
         f"{field.name}={_attribute(value)}"
-        for field in (fields(op) if is_dataclass(op) else ())
+        for field in declared
         if field.repr
         and (isinstance(value := getattr(op, field.name), Tensor) or value != field.default)
     ]

@@ -36,7 +36,8 @@ class Resize(SemanticOp):
         return x.shaped((x.shape[0], len(self.rows), len(self.columns), x.shape[3]))
 
     def evaluate(self, x: Tensor) -> Tensor:
-        return (self.rows @ (self.columns @ x).flatten(2)).unflatten(2, (len(self.columns), -1))
+        resized = self.rows @ (self.columns @ x).flatten(2)
+        return resized.reshape(*resized.shape[:2], len(self.columns), -1)
 
     def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
         assert self.native is not None

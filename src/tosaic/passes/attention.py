@@ -5,6 +5,7 @@ from tosaic.ops import (
     Add,
     Masked,
     MatMul,
+    Peak,
     Permute,
     Reshape,
     Softmax,
@@ -28,10 +29,9 @@ _HIDING = -1e4
 def _split_mask(x: Node, depth: int = 8) -> tuple[Node, Node] | None:
     """`x` as where it is kept, and its value there, if a mask went into it."""
     if x.value is not None:
-        keep = x.value > _HIDING
-        return (
-            None if keep.all() else (constant(keep, DType.BOOL), constant(x.value.where(keep, 0)))
-        )
+        if (live := x.value > _HIDING).all():
+            return None
+        return constant(live, DType.BOOL), constant(x.value.where(live, 0))
     if not depth or x.dtype is not DType.FLOAT32:
         return None
     if (multiple := as_multiple(x)) and multiple[1] <= _HIDING:  # As in (1 − mask) × lowest.
@@ -58,9 +58,11 @@ def _split_mask(x: Node, depth: int = 8) -> tuple[Node, Node] | None:
     return expand(keep, x.shape), x.op(*values)
 
 
-@rewrite(Softmax)
-def recognise_mask(m: Match[Softmax]) -> Node | None:
+@rewrite(Softmax, Peak)
+def recognise_mask(m: Match[Softmax | Peak]) -> Node | None:
     """Takes −inf and its stand-ins out of the arithmetic, where they would ruin every scale."""
+    if isinstance(m.op, Peak) and m.op.opcode != "REDUCE_MAX":
+        return None
     split = _split_mask(m.x)
     return m.op(Masked()(*matched(*split))) if split else None
 

@@ -17,7 +17,8 @@ def fuse_tables(graph: Graph) -> Graph:
 
     def chain_to(end: Node) -> tuple[Node, list[Node]]:
         """The nearest such node that `end` is a function of, and the nodes in between."""
-        chain, frontier = [], {end}
+        chain: list[Node] = []
+        frontier = {end}
         while True:
             node = max(frontier, key=position.__getitem__)
             frontier.remove(node)

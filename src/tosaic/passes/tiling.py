@@ -7,6 +7,7 @@ Vela's stripes, groups of channels have no overlap to compute twice, so this cos
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tosaic.ir import Graph, Node, rebuild, with_axis
 from tosaic.ops import Clamp, Concat, Conv, MaxPool, Table
@@ -96,7 +97,7 @@ def _bytes(node: Node) -> int:
     return node.type.bytes + node.type.bytes * spare // node.shape[-1]
 
 
-def _live_bytes(graph: Graph) -> np.ndarray:
+def _live_bytes(graph: Graph) -> NDArray[np.int64]:
     live = np.zeros(len(graph.nodes), np.int64)
     for node, span in lifetimes(graph).items():
         live[span] += _bytes(node)

@@ -21,6 +21,7 @@ def avoid_vela_faults(graph: Graph, npu: Target) -> Graph:
     graph = _mended(graph, npu, _widen_by_product)
     if limits.is_small_npu(npu):
         graph = _mended(graph, npu, _scale_whole_tensors)
+        graph = _mended(graph, npu, _broadcast_a_copy)
     graph = _mended(graph, npu, _copy_slices)
     return Graph(graph.inputs, tuple(_kept(graph, y) for y in graph.outputs))
 
@@ -120,6 +121,22 @@ def _scale_whole_tensors(fusion: _Fusion, old: Node, node: Node) -> Node:
     if isinstance(_source(old.inputs[0]).op, _InParts):
         node = node.reading([copied(node.inputs[0])])
     return copied(node) if any(isinstance(r.op, _InParts) for r in fusion.readers(old)) else node
+
+
+def _broadcast_a_copy(fusion: _Fusion, old: Node, node: Node) -> Node:
+    """Ethos-U55 broadcasts only one operand, so Vela spreads the first of two out beforehand.
+
+    It then takes that tensor's shape from whichever other reader has reshaped it.
+    """
+    binary = isinstance(node.op, tosa.Elementwise | tosa.Mul) and len(node.inputs) == 2
+    if not binary or any(x.shape == node.shape for x in node.inputs):
+        return node
+    first, widened = node.inputs[0], _widens(old.inputs[0])
+    source = _source(old.inputs[0].inputs[0] if widened else old.inputs[0])
+    if source.value is not None or fusion.only_reader(source):
+        return node
+    first = first.reading([copied(first.inputs[0])]) if widened else copied(first)
+    return node.reading([first, node.inputs[1]])
 
 
 def _copy_slices(_: _Fusion, old: Node, node: Node) -> Node:

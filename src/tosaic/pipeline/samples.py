@@ -38,10 +38,9 @@ def samples_and_resets(
     if not inputs:
         yield []
         return
-    if calibration is None or isinstance(calibration, str) or not hasattr(calibration, "__iter__"):
-        if not hasattr(calibration, "__getitem__") or isinstance(calibration, str):
-            raise InvalidInput("an integer target needs calibration data", _GIVE_SAMPLES)
-    assert calibration is not None
+    iterable = hasattr(calibration, "__iter__") or hasattr(calibration, "__getitem__")
+    if calibration is None or isinstance(calibration, str) or not iterable:
+        raise InvalidInput("an integer target needs calibration data", _GIVE_SAMPLES)
     cameras = {feed.name: feed for feed in feeds}
     waiting: list[Tensor] = []
     whole = 0
@@ -57,15 +56,8 @@ def samples_and_resets(
             whole += 1
             yield given
             continue
-        if (
-            len(
-                {
-                    Fraction(len(x), s.shape[0]) if s.shape else 1
-                    for x, s in zip(given, inputs, strict=True)
-                }
-            )
-            > 1
-        ):
+        pairs = zip(given, inputs, strict=True)
+        if len({Fraction(len(x), s.shape[0]) if s.shape else 1 for x, s in pairs}) > 1:
             raise InvalidInput(
                 f"the tensors of calibration sample {number} have different batch sizes",
                 "give each sample the shapes of the example inputs",
@@ -100,7 +92,7 @@ def _picked(item: Any, inputs: Sequence[Tensorlike], number: int) -> list[Any]:
     leaves = [x for x in tree_leaves(item) if isinstance(x, Tensor | np.ndarray | np.generic)]
     if len(leaves) < len(inputs):
         raise InvalidInput(
-            f"calibration sample {number} has {len(leaves)} of the model's {len(inputs)} input tensors",
+            f"calibration sample {number} has {len(leaves)} of the {len(inputs)} input tensors",
             f"make each sample a tuple of {', '.join(slot.name for slot in inputs)}",
         )
     return leaves[: len(inputs)]

@@ -181,9 +181,10 @@ class _Search:
         if (least := min(r.npu.flash_bytes for r in self._results)) > (
             self._options.flash or least
         ):
+            heaviest = named(nearest.built.totals("weight_bytes"))
             return GoalNotMet(
                 f"the program needs {least:,} bytes of flash, and {self._options.flash:,} are "
-                f"allowed. The largest weights are in {named(nearest.built.totals('weight_bytes'))}",
+                f"allowed. The largest weights are in {heaviest}",
                 f"allow flash={least}, or make those layers smaller",
             )
         least = nearest.npu.sram_bytes

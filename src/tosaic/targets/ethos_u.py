@@ -87,7 +87,7 @@ class EthosU(Target):
         return self._bytes_per_cycle(self._memory("cache"))
 
     def stream_rate(self, buffer_bytes: int) -> float:
-        """Bytes a cycle from the weights' memory, for a reader with so many on their way at once."""
+        """Bytes a cycle from the weights' memory, for a reader with so many in flight."""
         latency = float(self._system.get(f"{self._memory('const')}_read_latency", 32))
         return min(self.weight_bytes_per_cycle, 0.8 * buffer_bytes / max(latency, 1))
 
