@@ -32,7 +32,7 @@ def record(count):
 
 
 class CausalConv(nn.Conv1d):
-    """Pads a whole clip while it trains. Afterwards, it keeps the frames that it will need again."""
+    """Pads whole clips while it trains. Afterwards, it keeps the frames that it still needs."""
 
     def __init__(self, inputs, outputs, dilation):
         super().__init__(inputs, outputs, 3, dilation=dilation)

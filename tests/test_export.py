@@ -1,13 +1,13 @@
 """How a format is chosen, and when one is refused."""
 
 import sys
-from dataclasses import replace
 
 import pytest
-from handmade import cnn, streaming
+from compiled import camera, ear
+from handmade import cnn
 
 from tosaic import BackendError, InvalidInput
-from tosaic.program import load
+from tosaic.cli import main
 
 BUNDLE = ["kws.c", "kws.cmake", "kws.h", "kws_selftest.c"]
 
@@ -27,15 +27,28 @@ def test_paths(tmp_path, path, format, written):
     assert sorted(x for x in tmp_path.rglob("*") if x.is_file()) == expected
 
 
-@pytest.mark.parametrize("name", ["net.c", "net.tflite"])
-def test_a_loaded_program_exports_the_same_bytes(tmp_path, name):
-    program = streaming()
+@pytest.mark.parametrize("make", [camera, ear])
+@pytest.mark.parametrize(
+    ("target", "format", "extras"),
+    [
+        (None, "c", []),
+        (None, "tflite", []),
+        (None, "tosa", []),
+        (None, "pte", ["executorch"]),
+        (None, "pte-quantized", ["executorch"]),
+        ("vgf", "vgf", ["model_converter"]),
+        ("vgf", "pte", ["executorch", "model_converter"]),
+    ],
+)
+def test_the_command_line_exports_the_same_bytes(tmp_path, make, target, format, extras):
+    for extra in extras:
+        pytest.importorskip(extra)
+    program = make(target) if target else make()
     program.save(tmp_path / "saved")
-    first, second = (
-        program.export(tmp_path / "a" / name),
-        load(tmp_path / "saved").export(tmp_path / name),
-    )
-    assert [x.read_bytes() for x in first] == [x.read_bytes() for x in second]
+    command = ["export", str(tmp_path / "saved"), str(tmp_path / "a" / "net"), "--format", format]
+    assert main(command) == 0
+    for path in program.export(tmp_path / "b" / "net", format):
+        assert path.read_bytes() == (tmp_path / "a" / path.relative_to(tmp_path / "b")).read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -52,13 +65,6 @@ def test_refusals(tmp_path, target, name, format, message):
     with pytest.raises(InvalidInput, match=message):
         cnn(target).export(tmp_path / name, format)
     assert not list(tmp_path.iterdir())
-
-
-def test_host_operators_are_refused(tmp_path):
-    program = streaming()
-    program.report = replace(program.report, host_ops=("aten.sort",))
-    with pytest.raises(InvalidInput, match=r"left to the CPU: aten\.sort"):
-        program.export(tmp_path / "model.c")
 
 
 def test_a_folder_is_not_replaced_by_a_file(tmp_path):

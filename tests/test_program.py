@@ -1,7 +1,11 @@
 """Ports, calls, state, and saved folders."""
 
 import json
+import pickle
+import resource
 from collections import OrderedDict, defaultdict, namedtuple
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +19,7 @@ from torch.utils._pytree import register_dataclass, tree_flatten
 from tosaic import EthosU, InvalidInput, tosa
 from tosaic.ir import Graph
 from tosaic.program import Port, Structure, describe_structure, load
+from tosaic.program.folder import write_folder
 
 IMAGE = Port("image", 0, (1, 2, 1, 3), (0, 2, 3, 1), (1, 1, 3, 2), "int8", 0.5, 10)
 TOKENS = Port("tokens", 0, (2,), (0,), (2,), "int32", None, None, "int64")
@@ -192,6 +197,57 @@ def test_a_failed_save_changes_nothing(tmp_path, monkeypatch, failure, method, c
     with pytest.raises(InvalidInput if isinstance(failure, OSError) else KeyboardInterrupt):
         cnn("ethos-u85-256").save(tmp_path)
     assert contents(tmp_path) == before
+
+
+def test_a_write_that_the_system_refuses_changes_nothing(tmp_path):
+    streaming().save(tmp_path)
+    before, program = contents(tmp_path), cnn()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        for folder in (tmp_path, tmp_path / "new" / "out"):
+            with pytest.raises(InvalidInput, match="on a disk with room"):
+                program.save(folder)
+        with pytest.raises(InvalidInput, match="on a disk with room"):
+            program.export(tmp_path / "net.c")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(tmp_path) == before
+
+
+def test_saves_at_once_leave_one_whole_program(tmp_path):
+    programs, wholes = [cnn(), cnn("TOSA-1.0+INT"), streaming()], []
+    for index, program in enumerate(programs):
+        program.save(tmp_path / str(index))
+        wholes.append(contents(tmp_path / str(index)))
+    with ThreadPoolExecutor(3) as pool:
+        for _ in range(10):
+            list(pool.map(lambda program: program.save(tmp_path / "out"), programs))
+            assert contents(tmp_path / "out") in wholes
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_no_file_is_unpickled(tmp_path):
+    streaming().save(folder := tmp_path / "out")
+    for name, content in contents(folder).items():
+        (folder / name).write_bytes(pickle.dumps(Trap(tmp_path / "sprung")))
+        with nullcontext() if name == "report.html" else pytest.raises(InvalidInput, match=name):
+            load(folder)
+        (folder / name).write_bytes(content)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_manifest_that_lacks_a_part(tmp_path):
+    write_folder(tmp_path, {"target": "vgf"}, {"model.tosa": b""})
+    with pytest.raises(InvalidInput, match="not as tosaic writes them"):
+        load(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,14 @@ def test_runs_in_the_executorch_runtime(tmp_path, backend, make):
             torch.testing.assert_close(list(method.execute(inputs)), expected)
 
 
+def test_a_signal_with_channels_last_has_the_devices_shape(tmp_path, backend):
+    x, model = randn(1, 8, 10), seeded(torch.nn.Conv1d, 8, 4, 3)
+    program = tosaic.compile(model, (x,), calibration=[x], layout="channels_last")
+    backend.npu = RecordingNpu(None, program)
+    method = load(program.export(tmp_path / "model.pte")[0]).load_method("forward")
+    torch.testing.assert_close(method.execute([x.mT.contiguous()])[0].mT, program.run(x))
+
+
 def test_quantized_ports_need_no_kernels(tmp_path, backend):
     program = cnn()
     backend.npu = RecordingNpu(None, program)

@@ -5,14 +5,17 @@ import sys
 
 import numpy as np
 import pytest
+import torch
+from compiled import camera, ear, randn, seeded
 from ethosu.vela.tflite.BuiltinOperator import BuiltinOperator
 from ethosu.vela.tflite.Model import Model
 from ethosu.vela.tflite.TensorType import TensorType
-from handmade import awkward, convolve, int8_input, program_of, streaming
+from handmade import awkward, streaming
+from torch import nn
 
+import tosaic
 from tosaic.backends import tflite
 from tosaic.backends.ports import Port
-from tosaic.ir import Graph
 
 OPERATORS = {code: name for name, code in vars(BuiltinOperator).items() if name.isupper()}
 
@@ -79,20 +82,19 @@ def plain_tflite(program, weight, bias):
         return main.port(port, data=value.numpy().tobytes())
 
     main.inputs, main.outputs = [main.port(program.inputs[0])], [main.port(program.outputs[0])]
-    operands = [*main.inputs, constant("weight", weight, 0.001), constant("bias", bias, 0.00005)]
+    operands = [
+        *main.inputs,
+        constant("weight", weight, 0.001),
+        constant("bias", bias, program.inputs[0].scale * 0.001),
+    ]
     main.operator("CONV_2D", operands, main.outputs, "Conv2DOptions", StrideW=1, StrideH=1)
     return model.finish().replace(b"OfflineMemoryAllocation", b"NoPlanYet".ljust(23))
 
 
-@pytest.mark.parametrize("target", ["ethos-u55-128", "ethos-u85-256"])
-def test_matches_velas_own(tmp_path, target):
-    x = int8_input(1, 16, 16, 3)
-    y = convolve(x, 8)
-    program = program_of(Graph((x,), (y,)), target)
-    weight, bias = (node.value for node in y.inputs[0].inputs[1:])
+def beside_velas_own(tmp_path, program, weight, bias):
     (tmp_path / "plain.tflite").write_bytes(plain_tflite(program, weight, bias))
     flags = [
-        f"--accelerator-config={target}",
+        f"--accelerator-config={program.target}",
         "--config=Arm/vela.ini",
         f"--system-config={program.target.system_config}",
         f"--memory-mode={program.target.memory_mode}",
@@ -112,6 +114,34 @@ def test_matches_velas_own(tmp_path, target):
         for constant in graph["operators"][0]["inputs"][:2]:
             # The two front ends encode the scales differently.
             assert [len(constant.pop("data"))] == constant.pop("shape")
+    return ours, velas
+
+
+@pytest.mark.parametrize("target", ["ethos-u55-128", "ethos-u85-256"])
+def test_the_same_operation_gives_velas_own_file(tmp_path, target):
+    x = int8_input(1, 16, 16, 3)
+    y = convolve(x, 8)
+    weight, bias = (node.value for node in y.inputs[0].inputs[1:])
+    ours, velas = beside_velas_own(tmp_path, program_of(Graph((x,), (y,)), target), weight, bias)
+    assert ours == velas
+
+
+@pytest.mark.parametrize("target", ["ethos-u55-128", "ethos-u85-256"])
+def test_a_compiled_model_differs_only_in_its_schedule(tmp_path, target):
+    conv, images = seeded(nn.Conv2d, 3, 16, 3, 1, 1), randn(16, 3, 8, 8)
+    options = {"target": target, "layout": "channels_last", "calibration": [images]}
+    program = tosaic.compile(conv, (images[:1],), **options)
+    weight = (conv.weight.permute(0, 2, 3, 1) * 500).to(torch.int8)
+    ours, velas = beside_velas_own(tmp_path, program, weight, (conv.bias * 500).int())
+
+    def take_schedule(graph):
+        scratch, cache = graph["operators"][0]["inputs"][2:4]
+        offsets = [port.pop("offset") for port in graph["inputs"] + graph["outputs"]]
+        return *scratch.pop("shape"), *cache.pop("shape", [0]), *offsets
+
+    npu, _ = program.npu, take_schedule(*velas)
+    sizes = npu.scratch_bytes, npu.fast_scratch_bytes
+    assert take_schedule(*ours) == (*sizes, npu.inputs[0].offset, npu.outputs[0].offset)
     assert ours == velas
 
 
@@ -128,6 +158,31 @@ def test_every_port_is_planned(tmp_path):
     )
     types = [TensorType.INT8, TensorType.INT16, TensorType.INT32, TensorType.INT8]
     assert [y["type"] for y in main["outputs"]] == types
+
+
+def test_a_frame_has_the_usual_quantisation(tmp_path):
+    (main,) = describe(camera().export(tmp_path / "a.tflite")[0].read_bytes())
+    (frame,), (result,) = main["inputs"], main["outputs"]
+    assert (frame["shape"], frame["quantization"]) == ([1, 16, 16, 3], ([np.float32(1 / 255)], [0]))
+    assert frame["type"] == result["type"] == TensorType.UINT8
+
+
+def test_every_buffer_returns_to_its_own_variable(tmp_path):
+    program = ear()
+    main, initialiser = describe(program.export(tmp_path / "a.tflite")[0].read_bytes())
+
+    def by_variable(graph, name):
+        operands = (op["inputs"] + op["outputs"] for op in graph["operators"] if op["name"] == name)
+        return {variable["name"]: tensor for variable, tensor in operands}
+
+    read, assigned = (by_variable(main, f"{verb}_VARIABLE") for verb in ("READ", "ASSIGN"))
+    initial = by_variable(initialiser, "ASSIGN_VARIABLE")
+    assert [(x["offset"], assigned[k]["offset"], initial[k]["data"]) for k, x in read.items()] == [
+        (before.offset, after.offset, state.initial_bytes)
+        for before, after, state in zip(
+            program.npu.inputs[1:], program.npu.outputs[1:], program.signature.state, strict=True
+        )
+    ]
 
 
 def test_state_is_a_resource_variable(tmp_path):

@@ -9,17 +9,50 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from compiled import camera, ear
 from handmade import cnn_graph, convolve, int8_input
 
 from tosaic import BackendError, tosa
 from tosaic.backends import tools, vela
-from tosaic.backends.vela import DoesNotFit, compile_for_npu
+from tosaic.backends.vela import DoesNotFit, Placement, compile_for_npu
 from tosaic.ir import DType, Graph, Input, TensorType, constant
 from tosaic.targets import EthosU, all_targets
 
 U55, U85 = EthosU("ethos-u55-128"), EthosU("ethos-u85-256")
 GRAPH = cnn_graph(64)
 CNN = tosa.serialize(GRAPH)
+
+
+def run_command_line(tmp_path, data, target, optimize):
+    (tmp_path / "model.tosa").write_bytes(data)
+    flags = {
+        "accelerator-config": target.name,
+        "config": "Arm/vela.ini",
+        "system-config": target.system_config,
+        "memory-mode": target.memory_mode,
+        "optimise": {"speed": "Performance", "size": "Size"}[optimize],
+        "output-format": "raw",
+        "output-dir": tmp_path,
+    }
+    command = [sys.executable, "-m", "ethosu.vela", tmp_path / "model.tosa"]
+    subprocess.run(command + [f"--{k}={v}" for k, v in flags.items()], check=True)
+    (summary,) = csv.DictReader(next(tmp_path.glob("*.csv")).read_text().splitlines())
+    return np.load(tmp_path / "model_vela.npz"), summary
+
+
+def assert_same_plan(npu, raw):
+    assert (npu.command_stream, npu.weights) == (
+        raw["cmd_data"].tobytes(),
+        raw["weight_data"].tobytes(),
+    )
+    assert (npu.scratch_bytes, npu.fast_scratch_bytes) == (
+        raw["scratch_size"],
+        raw["scratch_fast_size"],
+    )
+    for side, places in (("input", npu.inputs), ("output", npu.outputs)):
+        sizes = raw[f"{side}_shape"].prod(1) * raw[f"{side}_elem_size"]
+        assert places == tuple(map(Placement, raw[f"{side}_region"], raw[f"{side}_offset"], sizes))
+        assert all(place.offset % 16 == 0 for place in places)  # As TFLite Micro needs.
 
 
 @pytest.mark.parametrize(
@@ -34,35 +67,18 @@ CNN = tosa.serialize(GRAPH)
     ids=str,
 )
 def test_equals_the_command_line(tmp_path, target, optimize):
-    (tmp_path / "model.tosa").write_bytes(CNN)
-    flags = {
-        "accelerator-config": target.name,
-        "config": "Arm/vela.ini",
-        "system-config": target.system_config,
-        "memory-mode": target.memory_mode,
-        "optimise": {"speed": "Performance", "size": "Size"}[optimize],
-        "output-format": "raw",
-        "output-dir": tmp_path,
-    }
-    command = [sys.executable, "-m", "ethosu.vela", tmp_path / "model.tosa"]
-    subprocess.run(command + [f"--{k}={v}" for k, v in flags.items()], check=True)
-    (summary,) = csv.DictReader(next(tmp_path.glob("*.csv")).read_text().splitlines())
-    raw = np.load(tmp_path / "model_vela.npz")
-
-    npu = compile_for_npu(CNN, target, optimize=optimize)
-    assert (npu.command_stream, npu.weights) == (
-        raw["cmd_data"].tobytes(),
-        raw["weight_data"].tobytes(),
-    )
-    assert (npu.scratch_bytes, npu.fast_scratch_bytes) == (
-        raw["scratch_size"],
-        raw["scratch_fast_size"],
-    )
-    for side, (place,) in (("input", npu.inputs), ("output", npu.outputs)):
-        assert (place.region, place.offset) == (raw[f"{side}_region"], raw[f"{side}_offset"])
+    raw, summary = run_command_line(tmp_path, CNN, target, optimize)
+    assert_same_plan(npu := compile_for_npu(CNN, target, optimize=optimize), raw)
     assert (npu.cycles, npu.macs) == (float(summary["cycles_total"]), float(summary["nn_macs"]))
     assert npu.sram_bytes == float(summary["sram_memory_used"]) * 1024
     assert npu.seconds == pytest.approx(float(summary["inference_time"]))
+
+
+@pytest.mark.parametrize("make", [camera, ear])
+def test_a_compiled_model_has_the_command_lines_plan(tmp_path, make):
+    program = make()
+    raw, _ = run_command_line(tmp_path, program.tosa, program.target, "speed")
+    assert_same_plan(program.npu, raw)
 
 
 def test_every_npu_compiles_from_threads():
@@ -127,6 +143,12 @@ def fake_vela(tmp_path, monkeypatch):
 def test_vela_dies(fake_vela):
     fake_vela("os.write(2, b'assertion failed'); os.kill(os.getpid(), 9)")
     with pytest.raises(BackendError, match=r"died with exit code -9\s+assertion failed"):
+        compile_for_npu(CNN, U55)
+
+
+def test_vela_says_nothing(fake_vela):
+    fake_vela("")
+    with pytest.raises(BackendError, match="Vela gave no answer"):
         compile_for_npu(CNN, U55)
 
 

@@ -18,6 +18,8 @@ from tosaic.backends.ports import Port, State
 from tosaic.backends.vela_stream import vela_stream
 from tosaic.backends.vgf import vgf_file
 
+_CHANNELS_LAST = (0, 2, 3, 1)
+
 
 def delegate_payload(deployment: Deployment) -> tuple[str, bytes]:
     """The name of the stock backend that runs a program, and what that backend loads."""
@@ -112,8 +114,11 @@ class _Method:
         return len(self.plan.values) - 1
 
     def port(self, port: Port, dtype: str) -> int:
-        """PyTorch's shape, with the device's order of axes as the tensor's dim order."""
-        return self._tensor(port.shape, port.permutation, dtype)
+        """ExecuTorch knows one dim order for images. Any other order goes into the shape."""
+        if port.permutation == _CHANNELS_LAST:
+            return self._tensor(port.shape, port.permutation, dtype)
+        shape = tuple(port.shape[axis] for axis in port.permutation)
+        return self._tensor(shape, tuple(range(len(shape))), dtype)
 
     def state(self, state: State, initial: int) -> int:
         order = tuple(range(len(state.device_shape)))

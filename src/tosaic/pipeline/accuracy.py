@@ -14,6 +14,8 @@ from tosaic.pipeline.ports import Boundary
 from tosaic.quantize import Diagnosis, Recipe, Sample
 
 _REPORTED_SAMPLES = 2
+_REPORTED_FRAMES = 16
+"""More, since a frame is small and the first of a stream is unlike the rest."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ def give_types(boundary: Boundary, calibration: Iterable[Any] | None, options: O
 
     statistics = quantize.calibrate(graph, stream, state_count)
     choice = choose_plan(statistics, boundary, options)
-    recipe, held = choice.plan.recipe, statistics.few(_REPORTED_SAMPLES)
+    recipe = choice.plan.recipe
+    held = statistics.few(_REPORTED_FRAMES if state_count else _REPORTED_SAMPLES)
     applied = quantize.apply(graph, recipe)
     found = quantize.diagnose(statistics, choice.plan, applied)
     diagnosis = replace(found, warnings=found.warnings + choice.warnings, notes=choice.notes)
