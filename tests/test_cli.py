@@ -128,7 +128,7 @@ def test_flags_reach_the_compiler(cli, monkeypatch):
         "compile cnn.pt2 -o out --json --target ethos-u55-64 --memory-mode Sram_Only"
         " --precision int16 --override head.*=int8 --override Linear=int4 --layout channels_last"
         " --effort max --optimize size --sram 1MiB --flash 2MiB --min-sqnr-db 30 --recipe r.json"
-        " --fallback cpu"
+        " --fallback cpu --split-outputs"
     )
     assert calls == [
         {
@@ -143,6 +143,7 @@ def test_flags_reach_the_compiler(cli, monkeypatch):
             "flash": "2MiB",
             "min_sqnr_db": 30,
             "recipe": Path("r.json"),
+            "split_outputs": True,
             "ports": {},
             "fallback": "cpu",
         }

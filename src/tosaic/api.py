@@ -11,10 +11,11 @@ from torch.export import ExportedProgram
 
 from tosaic import frontend
 from tosaic.backends.camera import Camera
-from tosaic.errors import Obstacle, Unsupported
+from tosaic.errors import InvalidInput, Obstacle, Unsupported
 from tosaic.fallback import compile_split, is_whole
 from tosaic.frontend import register_decomposition
 from tosaic.pipeline import compile_imported
+from tosaic.pipeline.joined_outputs import split_joined_outputs
 from tosaic.pipeline.obstacles import find_obstacles
 from tosaic.pipeline.options import Options, byte_count, precision_for
 from tosaic.pipeline.samples import seen_samples
@@ -48,6 +49,7 @@ def compile(
     metric: Callable[..., Any] | None = None,
     min_metric: float | None = None,
     recipe: str | os.PathLike[str] | None = None,
+    split_outputs: bool = False,
     fallback: str | None = None,
     progress: bool = False,
 ) -> Program:
@@ -70,6 +72,7 @@ def compile(
         metric: The user's own measure of a candidate program, in which more is better.
         min_metric: Widens the cheapest layers until `metric` reaches this.
         recipe: The recipe.json of an earlier compile, in place of calibration.
+        split_outputs: Returns a concatenated output as a tuple of parts, each on its own scale.
         fallback: "cpu" leaves to ExecuTorch's kernels what the target cannot run.
         progress: Shows progress bars on a terminal.
 
@@ -103,10 +106,15 @@ def compile(
         calibration = seen_samples(model) if calibration is None else calibration
         if precision is None and not resolved.floating and frontend.rounds_to_16_bits(exported):
             options = replace(options, precision="int16")
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():  # Calibration takes gradients.
             if may_split and not is_whole(exported, options):
+                if split_outputs:
+                    fix = "return the parts from the model's forward()"
+                    raise InvalidInput("split_outputs needs the whole model on the target", fix)
                 return compile_split(exported, calibration, options)
-            return compile_imported(frontend.import_program(exported), calibration, options)
+            imported = frontend.import_program(exported)
+            imported = split_joined_outputs(imported) if split_outputs else imported
+            return compile_imported(imported, calibration, options)
 
 
 def check(

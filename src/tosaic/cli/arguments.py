@@ -64,6 +64,7 @@ def _compile(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("accuracy").add_argument
     add("--calibration", type=Path, metavar="DATA", help=f"typical inputs: {_DATA}")
     add("--recipe", type=Path, metavar="FILE", help="reuse the scales of an earlier compile")
+    add("--split-outputs", action="store_true", help="give each part of a joined output a port")
     add("--min-sqnr-db", type=_number, metavar="DB", help="widen layers until outputs reach this")
     add(
         "--override",

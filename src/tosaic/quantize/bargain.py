@@ -18,21 +18,24 @@ from tosaic.quantize.groups import Group
 from tosaic.quantize.widths import Widths
 from tosaic.targets import Target
 
-_FLASH = 0.4
-_SRAM = 0.5
+_FLASH = 0.2
+_SRAM = 0.3
 """What a share of each memory costs, beside the same share of the cycles."""
+_FEW_CYCLES = 16_000
 _SMALL_SRAM = 4096
-_WIDENING_RATE = 6.0
+"""In a program far smaller than these, no share of it is worth much."""
+_WIDENING_RATE = 10.0
 """By default, 1% of cost must remove this many percent of the noise."""
-_COARSENING_RATE = 2.5
+_COARSENING_RATE = 4.5
 """By default, weights may add this many percent of noise to save 1% of cost."""
 _GOOD_ENOUGH = 1e-6
 """By default, nothing is spent to get past 60 dB."""
 _BAD_WEIGHTS = 1e-3
 """By default, a layer gets 16-bit weights only if its own hold the model under 30 dB."""
+_USELESS = 1e-2
 _POOR = 3e-3
 """Noise beyond this, which is 25 dB, is no excuse for more."""
-_COARSEST = 4.0
+_COARSEST = 3.5
 """By default, the RMS of a layer's weights is at least this many steps: about 4 bits."""
 
 
@@ -79,7 +82,7 @@ class Market:
         self._graph, self._groups, self._wide, self._weights = graph, groups, wide, weights
         self._costs, self._is_npu = Costs(target), bool(target.family)
         width = self._width(())
-        self._cycles = sum(self._costs.cycles(node, width) for node in graph.nodes) + 1
+        self._cycles = sum(self._costs.cycles(node, width) for node in graph.nodes) + _FEW_CYCLES
         stored = {node.op if isinstance(node.op, Conv) else node: node for node in graph.nodes}
         self._flash = sum(self._costs.flash(node, width) for node in stored.values()) + 1024
 
@@ -145,7 +148,7 @@ class Market:
         for node, span in spans.items():
             live[span] += node.size * width(node)
         peak = first_peak = max(live.max(initial=0), _SMALL_SRAM)
-        scores, noise, cost = [0.0], total, 0.0
+        scores, noise, cost = [_harm(total)], total, 0.0
         for offer in offers:
             grown = [(node, 1) for group in offer.groups for node in group.members if node in spans]
             grown += [(node, 4) for node in self._weights[offer.layer].uses] if offer.layer else []
@@ -155,10 +158,7 @@ class Market:
                 peak = max(peak, live[spans[node]].max())
             noise, cost = max(noise - offer.relief, 1e-4 * total), cost + offer.cost
             spent = math.log1p(cost) + _SRAM * math.log(peak / first_peak)
-            scores.append(
-                math.log(max(noise, _GOOD_ENOUGH) / max(total, _GOOD_ENOUGH))
-                + _WIDENING_RATE * spent
-            )
+            scores.append(_harm(noise) + _WIDENING_RATE * spent)
         return scores.index(min(scores))
 
     def _coarsened(
@@ -180,3 +180,8 @@ class Market:
                 steps[conv] = min(max(layer.rms_steps * ratio, coarsest), layer.rms_steps)
                 added += layer.noise * ((layer.rms_steps / steps[conv]) ** 2 - 1) / max(discount, 1)
         return {conv: n for conv, n in steps.items() if n < layers[conv].rms_steps}
+
+
+def _harm(noise: float) -> float:
+    """Every decibel counts alike, but for more as a model comes near to being useless."""
+    return math.log(max(noise, _GOOD_ENOUGH)) + min(noise, 1.0) / _USELESS

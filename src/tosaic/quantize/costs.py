@@ -38,7 +38,8 @@ class Costs:
             outputs, rows, taps, inputs = op.weight.shape
             depth = 8 if op.depthwise else _up(inputs, 8)
             products = node.size / outputs * _up(outputs, 8) * rows * taps * depth
-            work = max(products * reads / npu.macs, node.size * width(node) / (2 * lanes))
+            decoding = op.weight.numel() * (reads**2 / 11 if npu.family == "u85" else reads / 8)
+            work = max(products * reads / npu.macs, node.size * width(node) / (2 * lanes), decoding)
         elif isinstance(op, MatMul):
             products = node.size * node.inputs[0].shape[-1]
             native = limits.multiplies_matrices(npu, 8 * reads)
@@ -46,7 +47,7 @@ class Costs:
         elif isinstance(op, Table) and widest == 1:
             work = memory = 0  # It runs within the operator before it.
         fetch = 0 if isinstance(op, Gather) else self.flash(node, width, bits)
-        return _START + math.hypot(max(work, memory), fetch / npu.weight_bytes_per_cycle)
+        return _START + math.hypot(max(work, memory), fetch / npu.stream_rate(2048))
 
     def sum_of_two(self, node: Node) -> float:
         """The cycles to add two 16-bit tensors of a node's size."""

@@ -5,6 +5,7 @@ and divides its effect by g². It does the reverse to the weights that read the 
 are chosen together, to make the sum of those noises least.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -132,7 +133,9 @@ def _classed(channels: Channels, node: Node, values: Tensor) -> tuple[Tensor, Te
 
 def _reach(extent: Extent) -> Tensor:
     """How far each channel goes: steadier than its maximum, which new samples would pass."""
-    return torch.maximum(extent.highs, -extent.lows).double().pow(16).mean(0).pow(1 / 16).float()
+    order = min(max(math.log2(extent.rows), 2), 16)
+    peaks = torch.maximum(extent.highs, -extent.lows).double()
+    return peaks.pow(order).mean(0).pow(1 / order).float()
 
 
 def _doubted(effects: Tensor, sizes: Tensor) -> Tensor:

@@ -40,6 +40,7 @@ def main(options: Namespace) -> Result:
         flash=options.flash,
         min_sqnr_db=options.min_sqnr_db,
         recipe=options.recipe,
+        split_outputs=options.split_outputs,
         fallback=options.fallback,
     )
     program.save(options.output)
