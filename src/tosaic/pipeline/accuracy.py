@@ -8,9 +8,11 @@ from typing import Any
 from tosaic import quantize
 from tosaic.errors import InvalidInput
 from tosaic.ir import Graph
-from tosaic.pipeline.floors import choose_plan
+from tosaic.pipeline.budgets import plan_within_budgets
+from tosaic.pipeline.floors import FloorSearch
 from tosaic.pipeline.options import Options
 from tosaic.pipeline.ports import Boundary
+from tosaic.pipeline.trials import Trials
 from tosaic.quantize import Diagnosis, Recipe, Sample
 
 _REPORTED_SAMPLES = 2
@@ -40,7 +42,10 @@ def give_types(boundary: Boundary, calibration: Iterable[Any] | None, options: O
         return Typed(boundary.stored(quantize.apply_given_scales(graph, state_count)), [])
 
     statistics = quantize.calibrate(graph, stream, state_count)
-    choice = choose_plan(statistics, boundary, options)
+    trials, has_floor = Trials(statistics, boundary, options), options.min_sqnr_db is not None
+    choice = (
+        FloorSearch(trials).best() if has_floor or options.metric else plan_within_budgets(trials)
+    )
     recipe = choice.plan.recipe
     held = statistics.few(_REPORTED_FRAMES if state_count else _REPORTED_SAMPLES)
     applied = quantize.apply(graph, recipe)

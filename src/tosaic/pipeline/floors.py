@@ -1,93 +1,24 @@
-"""The searches for the cheapest plan that meets an accuracy floor, or the best that fits in flash.
-
-Both turn one knob: how much accuracy is worth, against cycles and flash.
-"""
+"""The search for the cheapest plan that meets an accuracy floor."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tosaic.backends.vela import NpuProgram
 from tosaic.errors import GoalNotMet, InvalidInput
-from tosaic.ir import Graph
 from tosaic.ops import Lowering
 from tosaic.passes import lower
 from tosaic.pipeline.measurement import Reference, decibels
-from tosaic.pipeline.options import Options
-from tosaic.pipeline.ports import Boundary
-from tosaic.pipeline.schedule import build
+from tosaic.pipeline.trials import Choice, Trials, first_passing
 from tosaic.program import Program
-from tosaic.progress import track
-from tosaic.quantize import Plan, Planner, Statistics, apply
+from tosaic.quantize import Plan, Planner
 from tosaic.report import Report
 from tosaic.tosa import serialize
 
 _CARES_DB = (0, 3, 6, 12, 24, 48, 96)
-_THRIFTS_DB = (0, -3, -6, -12, -24)
-_HALVINGS = 3
 _JUDGED_SAMPLES = 16
 _MARGINS_DB = (0.5, 2.0)
 """New samples differ, so a floor must be cleared by the spread between samples, within these."""
 _PORT_SHARE = 0.25
 """Ports keep their 8 bits unless they alone make this much of the noise that a floor allows."""
-
-
-@dataclass(frozen=True)
-class Choice:
-    plan: Plan
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-
-
-def choose_plan(statistics: Statistics, boundary: Boundary, options: Options) -> Choice:
-    if options.min_sqnr_db is not None or options.metric:
-        return _FloorSearch(statistics, boundary, options).best()
-    planner = Planner(statistics, options.target, thorough=options.effort == "max")
-    if options.flash:
-        return _fit_in_flash(planner, boundary, options, options.flash)
-    return Choice(planner.plan(options.settings))
-
-
-def _first(passes: Callable[[float], bool], knobs: tuple[int, ...], what: str) -> float | None:
-    """The first of `knobs` that passes, brought back towards the one before while it still does."""
-    for i in track(range(len(knobs)), what):
-        if passes(knobs[i]):
-            bad, good = float(knobs[max(i - 1, 0)]), float(knobs[i])
-            for _ in range(_HALVINGS):
-                if abs(good - bad) > 1:
-                    middle = (bad + good) / 2
-                    bad, good = (bad, middle) if passes(middle) else (middle, good)
-            return good
-    return None
-
-
-def _ready(plan: Plan, statistics: Statistics, boundary: Boundary) -> Graph:
-    return boundary.stored(apply(statistics.graph, plan.recipe).graph)
-
-
-def _estimate(graph: Graph, options: Options) -> NpuProgram | None:
-    """What Vela makes of a graph without a search, if the target is an NPU and it fits."""
-    try:
-        return build(graph, replace(options, effort="default", flash=None)).npu
-    except GoalNotMet:
-        return None
-
-
-def _fit_in_flash(planner: Planner, boundary: Boundary, options: Options, budget: int) -> Choice:
-    plans: dict[float, Plan] = {}
-
-    def fits(care_db: float) -> bool:
-        plans[care_db] = planner.plan(replace(options.settings, care_db=care_db))
-        npu = _estimate(_ready(plans[care_db], planner.statistics, boundary), options)
-        return npu is None or npu.flash_bytes <= budget
-
-    care_db = _first(fits, _THRIFTS_DB, "Fitting in flash")
-    plan = plans[_THRIFTS_DB[-1] if care_db is None else care_db]
-    if plan is plans[0]:
-        return Choice(plan)
-    loss = 10 * math.log10((plan.total_noise + 1e-30) / (plans[0].total_noise + 1e-30))
-    message = f"to fit in {budget:,} bytes of flash, weights were rounded more coarsely"
-    return Choice(plan, warnings=(f"{message}, which costs about {loss:.1f} dB of SQNR",))
 
 
 @dataclass(frozen=True)
@@ -98,9 +29,10 @@ class _Score:
     metric: float
 
 
-class _FloorSearch:
-    def __init__(self, statistics: Statistics, boundary: Boundary, options: Options) -> None:
-        self._statistics, self._boundary, self._options = statistics, boundary, options
+class FloorSearch:
+    def __init__(self, trials: Trials) -> None:
+        statistics, boundary, options = trials.statistics, trials.boundary, trials.options
+        self._trials, self._options = trials, options
         self._floor_db = -math.inf if options.min_sqnr_db is None else options.min_sqnr_db
         self._min_metric = -math.inf if options.min_metric is None else options.min_metric
         # Weights are rounded to suit some samples, so others must judge the result.
@@ -111,7 +43,9 @@ class _FloorSearch:
     def best(self) -> Choice:
         options = self._options
         thorough = options.effort == "max"
-        planner = Planner(self._taught if thorough else self._statistics, options.target, thorough)
+        planner = Planner(
+            self._taught if thorough else self._trials.statistics, options.target, thorough
+        )
         usual = planner.plan(options.settings)
         if self._clears(usual):
             return Choice(usual, (f"{self._goal()} is met without widening any layer.",))
@@ -133,7 +67,7 @@ class _FloorSearch:
             settings = replace(self._options.settings, care_db=care_db, widen_ports=widen_ports)
             return self._clears(plans.setdefault(care_db, planner.plan(settings)))
 
-        care_db = _first(clears, _CARES_DB, "Widening layers")
+        care_db = first_passing(clears, _CARES_DB, "Widening layers")
         return None if care_db is None else plans[care_db]
 
     def _rank(self, score: _Score) -> tuple[float, ...]:
@@ -148,14 +82,14 @@ class _FloorSearch:
 
     def _score(self, plan: Plan) -> _Score:
         target, metric = self._options.target, self._options.metric
-        lowered = lower(_ready(plan, self._statistics, self._boundary), Lowering(target))
+        lowered = lower(self._trials.typed(plan), Lowering(target))
         signal, noise = self._reference.energies(lowered)
         ratios = decibels(signal.sum(0), noise.sum(0))
         spreads = decibels(signal.mean(0), noise).std(0, correction=0).nan_to_num(math.inf)
         safe = ratios - spreads.clamp(*_MARGINS_DB)
         measured = -math.inf
         if metric:
-            signature = self._boundary.signature(lowered)
+            signature = self._trials.boundary.signature(lowered)
             measured = _number(metric(Program(serialize(lowered), signature, target, Report())))
         return _Score(ratios.min().item(), safe.min().item(), measured)
 
@@ -165,10 +99,7 @@ class _FloorSearch:
 
     def _notes(self, usual: Plan, plan: Plan) -> tuple[str, ...]:
         modules = {node.origin.module for node in plan.widened - usual.widened}
-        before, after = (
-            _estimate(_ready(each, self._statistics, self._boundary), self._options)
-            for each in (usual, plan)
-        )
+        before, after = map(self._trials.estimate, (usual, plan))
         note = f"To meet {self._goal()}, {len(modules)} of the modules were widened"
         note += ", and weights were rounded with more care."
         if before and after:

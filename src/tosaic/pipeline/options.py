@@ -62,7 +62,8 @@ class Options:
 
     @property
     def settings(self) -> Settings:
-        return Settings(DType[self.precision.upper()], self.overrides, self.layout)
+        precision, small = DType[self.precision.upper()], self.optimize == "size"
+        return Settings(precision, self.overrides, self.layout, spare_sram=small)
 
 
 def precision_for(target: Target, precision: str | None) -> str:

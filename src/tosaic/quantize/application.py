@@ -172,7 +172,7 @@ def _convolved(parts: list[Conv], x: Node, out: TensorType, shift: float) -> Nod
 
 
 def _storable(type: TensorType) -> tuple[TensorType, float]:
-    """TOSA's zero points fit their type. So a range without zero is stored shifted, by this much."""
+    """TOSA's zero points fit their type, so a range without zero is stored less a constant."""
     zero_point = min(max(type.zero_point, type.dtype.min), type.dtype.max)
     stored = replace(type, quant=Quant(type.scale, zero_point))
     return stored, (zero_point - type.zero_point) * type.scale

@@ -26,6 +26,9 @@ _SMALL_SRAM = 4096
 """In a program far smaller than these, no share of it is worth much."""
 _WIDENING_RATE = 10.0
 """By default, 1% of cost must remove this many percent of the noise."""
+_PETTY_COST = 0.015
+_RESCUE = 0.3
+"""By default, more than a petty cost is paid only to cut the noise to this share: by 5 dB."""
 _COARSENING_RATE = 4.5
 """By default, weights may add this many percent of noise to save 1% of cost."""
 _GOOD_ENOUGH = 1e-6
@@ -158,7 +161,8 @@ class Market:
                 peak = max(peak, live[spans[node]].max())
             noise, cost = max(noise - offer.relief, 1e-4 * total), cost + offer.cost
             spent = math.log1p(cost) + _SRAM * math.log(peak / first_peak)
-            scores.append(_harm(noise) + _WIDENING_RATE * spent)
+            allowed = cost <= _PETTY_COST or noise <= _RESCUE * total
+            scores.append(_harm(noise) + _WIDENING_RATE * spent if allowed else math.inf)
         return scores.index(min(scores))
 
     def _coarsened(

@@ -24,7 +24,7 @@ from tosaic.quantize.widths import find_widths
 from tosaic.targets import Target
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     recipe: Recipe
     types: dict[Node, TensorType]

@@ -18,6 +18,8 @@ class Settings:
     layout: str = "contiguous"
     care_db: float = 0.0
     """How much more than usual accuracy is worth. Each 6 dB is about a bit for every weight."""
+    spare_sram: bool = False
+    """Whether only tensors far smaller than the largest may get 16 bits of their own accord."""
     widen_ports: bool = False
     """Whether inputs and outputs may have 16 bits where that pays."""
 

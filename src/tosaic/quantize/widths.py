@@ -11,6 +11,8 @@ from tosaic.quantize.groups import Group, distinct, moves, partition, real_opera
 from tosaic.quantize.settings import Settings
 from tosaic.quantize.statistics import Statistics
 
+_FAR_SMALLER = 32
+
 
 @dataclass(frozen=True)
 class Widths:
@@ -50,6 +52,9 @@ def find_widths(statistics: Statistics, asked: dict[Node, DType], settings: Sett
     tables = [n for n in groups if isinstance(n.op, Table) and n.inputs[0] in groups]
     ties = [*operands, *((groups[table], groups[table.inputs[0]]) for table in tables)]
     optional = partition((group for group in free if group not in wide), ties)
+    if settings.spare_sram and settings.care_db <= 0:
+        small = max((node.size for node in groups), default=0) / _FAR_SMALLER
+        optional = [gs for gs in optional if all(n.size <= small for g in gs for n in g.members)]
     summed = [node for node in groups if groups[node] in wide and is_only_summed(node, graph)]
     return Widths(frozenset(wide), optional, summed, frozenset(narrow_ports))
 
