@@ -277,6 +277,7 @@ FAMILIES = {
         "mean of 90,000": row(lambda x: x.mean((2, 3)), positive(1, 2, 300, 300)),
         "sum": row(lambda x, b: (x.sum(0), b.sum(1)), ROWS, truths(4, 6)),
         "amax, amin": row(lambda x: (x.amax(1), x.amin((0, 2))), (3, 4, 5)),
+        "amax, masked by −inf": row(lambda x, keep: x.masked_fill(~keep, -torch.inf).amax(1), ROWS, padding_mask(6, 16), int8_db=27),
         "any, all": row(lambda b: (b.any(0), b.all(1)), truths(3, 4)),
         "argmax, argmin": row(lambda x: (x.argmax(1), x.argmin(0), x.argmax()), distinct(4, 6)),
         "max, min, argmax of integers": row(lambda i: (*i.max(1), *i.min(0)), ints(70_000, 3, 7, low=-70_000)),

@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tosaic
-from tosaic.frontend import limits
+from tosaic.frontend import import_program, limits
 
 FLOAT, U55, U85 = "TOSA-1.0+FP", "ethos-u55-128", "ethos-u85-256"
 
@@ -129,6 +129,16 @@ def write_through_alias(x):
     return y, row
 
 
+def fill_in_a_loop(x):
+    y = torch.zeros_like(x)
+    for i in range(x.shape[1]):
+        y[:, i] = x[:, i] * i
+    y[1:, 2:].fill_(7)
+    stale = y[0]
+    y[0, 1] = y[2, 0]
+    return y, stale
+
+
 def write_to_input(x):
     x.relu_()
     return x + 1
@@ -159,6 +169,7 @@ def assert_about_data(x):
     "function",
     [
         write_through_alias,
+        fill_in_a_loop,
         write_to_input,
         reshape_in_place,
         choose,
@@ -168,6 +179,14 @@ def assert_about_data(x):
 )
 def test_python_idioms(function):
     assert_matches(as_module(function), torch.randn(3, 4))
+
+
+def test_filling_a_tensor_takes_work_in_proportion_to_its_size():
+    def elements(steps):
+        exported = torch.export.export(as_module(fill_in_a_loop), (torch.ones(8, steps),))
+        return sum(node.size for node in import_program(exported).graph.nodes)
+
+    assert elements(40) <= 5 * elements(10)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

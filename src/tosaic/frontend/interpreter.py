@@ -135,10 +135,9 @@ class Interpreter(TorchDispatchMode):
         named = tree_map_only(Tensor, _traced, table.named_arguments(op, args, kwargs))
         if op._schema.is_mutable:
             return self._write(op, named, like)
-        contents = self._compute(op, named, like)
-        if not any(result.alias_info for result in op._schema.returns):
-            return contents
-        return self._as_views(op, named, contents)
+        if any(result.alias_info for result in op._schema.returns):
+            return self._views(op, named, like)
+        return self._compute(op, named, like)
 
     def _write(self, op: OpOverload, named: Arguments, like: Any) -> Any:
         pure, written = _pure_form(op)
@@ -147,6 +146,8 @@ class Interpreter(TorchDispatchMode):
         if torch.Tag.inplace_view in op.tags:
             return self.call(pure, (), named_pure, like)
         targets = [named[name] for name in written]
+        if table.name_of(pure) in ("copy", "fill"):  # The old values play no part.
+            named_pure["self"] = _traced(torch.empty_like(shadow(targets[0]), device="cpu"))
         results = self._compute(pure, named_pure, like)
         for target, result in zip(targets, tree_leaves(results), strict=True):
             content = result.read()
@@ -156,33 +157,33 @@ class Interpreter(TorchDispatchMode):
                 target.write(converted(content, type_of(target).dtype))
         return targets[0] if len(targets) == 1 else tuple(targets)
 
-    def _as_views(self, op: OpOverload, named: Arguments, results: Any) -> Any:
+    def _views(self, op: OpOverload, named: Arguments, like: Any) -> Any:
         """Links each result to the first argument, if with these strides it is a view of that."""
         key, source = next(iter(named.items()))
         if not isinstance(source, Traced) or op is torch.ops.aten.lift_fresh.default:
-            return results
+            return self._compute(op, named, like)
 
         def apply(x: Tensor) -> list[Tensor]:
             others = tree_map_only(Traced, _constant_or_shadow, named | {key: None})
             return tree_leaves(_invoke(op, others | {key: x}, x.device))
 
-        base = shadow(source)
-        shadows = apply(base)
-
-        def linked(i: int, x: Traced) -> Traced:
-            if shadows[i] is base:
-                return source
-            if not torch._C._is_alias_of(shadows[i], base):
-                return x
-            view = View(
+        def view(i: int) -> View:
+            return View(
                 source,
                 lambda whole: apply(whole)[i],
-                lambda: tree_leaves(self._compute(op, named, results))[i].read(),
+                lambda: tree_leaves(self._compute(op, named, like))[i].read(),
             )
-            return Traced(x, x.read(), view)
 
-        views = [linked(i, x) for i, x in enumerate(tree_leaves(results))]
-        return tree_structure(results).unflatten(views)
+        base = shadow(source)
+        shadows = apply(base)
+        aliased = [torch._C._is_alias_of(x, base) for x in shadows]
+        if source.is_being_filled and isinstance(like, Tensor) and aliased[0]:
+            return Traced.unread(like, view(0))  # It may well be the next part to be written.
+        like = self._compute(op, named, like)
+        return tree_structure(like).unflatten(
+            source if shadows[i] is base else Traced(x, x.read(), view(i)) if aliased[i] else x
+            for i, x in enumerate(tree_leaves(like))
+        )
 
     def _compute(self, op: OpOverload, named: Arguments, like: Any) -> Any:
         """The results of an operator that writes nothing, each a tensor of its own."""

@@ -51,13 +51,26 @@ class Traced(Tensor):
     def written(self) -> bool:
         return self._writes > 0
 
+    @property
+    def is_being_filled(self) -> bool:
+        """Whether writes to parts of the storage wait to be merged."""
+        return bool(self._owner._unmerged)
+
+    @staticmethod
+    def unread(like: Tensor, view: View) -> "Traced":
+        """A view that is worked out only if it is read."""
+        result = Traced(like, like, view)
+        result._writes = -1
+        return result
+
     def read(self) -> Content:
         if self._view and self._writes != self._owner._writes:
             self._view.source.read()
             self._hold(self._view.recompute())
             self._writes = self._owner._writes
-        while self._unmerged:
-            self._hold(self._merged(*self._unmerged.pop(0)))
+        if self._unmerged:
+            self._hold(self._merged())
+            self._unmerged = []
         return self._content
 
     def node(self) -> Node:
@@ -84,16 +97,16 @@ class Traced(Tensor):
         self._content = content if isinstance(content, Node) else self._laid_out(content)
         self._node = None
 
-    def _merged(self, part: "Traced", content: Content) -> Content:
-        if isinstance(self._content, Tensor) and isinstance(content, Tensor):
-            whole = self._laid_out(self._content)
-            part._within(whole).copy_(content)
-            return whole
-        sources = [as_node(self._content), as_node(content)]
-        old, new = numbered(sources)
-        positions = self._laid_out(old)
-        part._within(positions).copy_(new)
-        return rearranged(sources, positions)
+    def _merged(self) -> Content:
+        """All the writes at once, so that a loop that fills a tensor is one concatenation."""
+        parts, written = zip(*self._unmerged, strict=True)
+        values, sources = [self._content, *written], None
+        if any(isinstance(x, Node) for x in values):
+            values = numbered(sources := list(map(as_node, values)))
+        whole = self._laid_out(values[0])
+        for part, new in zip(parts, values[1:], strict=True):
+            part._within(whole).copy_(new)
+        return rearranged(sources, whole) if sources else whole
 
     def _within(self, whole: Tensor) -> Tensor:
         return self._view.of_tensor(self._view.source._within(whole)) if self._view else whole
