@@ -1,7 +1,10 @@
 """A quick slice of the random programs, the faults that long runs found, and planted ones."""
 
+# ruff: noqa: E501
+
 from dataclasses import replace
 from functools import cache
+from itertools import combinations
 
 import pytest
 from fuzz.check import Fault, Setup, Subject, setups
@@ -68,6 +71,7 @@ FOUND = {
     "a cropped batch with padding": (U85, "x = real(1, 4, 8, 5, 2); y = F.conv3d(x, weight(0, 1, 4, 5, 7, 2), None, 3, (3, 1, 1))"),
     "a comparison of a concatenation": (U55, "x = real(1, 8); y = torch.cat([x, -x], 1) >= 0.5"),
     "a 16-bit gather by product": (U55_16, "x = real(2, 5, 3); i = ints(2, 2, 3, high=4); y = x.gather(1, i)"),
+    "a reshaped input, returned and multiplied": (U85, "x = real(2, 4, 3, 3); m = real(5, 3); y = m @ x; z = x.unsqueeze(3); return z, y"),
     "a position in float": (FLOAT, "x = real(3, 4, 5); y = x.argmax(1)"),
     "ports of rank 7": (FLOAT, "x = real(2, 1, 2, 1, 2, 2, 3); y = x.permute(6, 2, 0, 1, 3, 5, 4) * 2"),
 }
@@ -109,11 +113,10 @@ def two_axes_swapped(node):
     """Only where the shape does not give it away."""
     if isinstance(node.op, tosa.Transpose):
         perms, shape = list(node.op.perms), node.shape
-        for i, j in (
-            (i, j) for j in range(len(shape)) for i in range(j) if shape[i] == shape[j] > 1
-        ):
-            perms[i], perms[j] = perms[j], perms[i]
-            return tosa.Transpose(tuple(perms))
+        for i, j in combinations(range(len(shape)), 2):
+            if shape[i] == shape[j] > 1:
+                perms[i], perms[j] = perms[j], perms[i]
+                return tosa.Transpose(tuple(perms))
 
 
 def plant_in_lowering(change):
@@ -126,7 +129,9 @@ def plant_in_lowering(change):
 
 def plant_in_graph(module, name, change):
     def plant(monkeypatch):
-        def faulty(*given, stage=getattr(module, name)):
+        stage = getattr(module, name)
+
+        def faulty(*given):
             result = stage(*given)
             return replace(result, graph=changed(result.graph, change))
 

@@ -3,6 +3,8 @@
 A test of the far side fails when a release of Vela lifts the limit, and says what can then go.
 """
 
+# ruff: noqa: E501
+
 import numpy as np
 import pytest
 import torch
@@ -149,6 +151,19 @@ def returned_and_transposed():
     return y, tosa.Transpose((1, 0))(y)
 
 
+def broadcast_and_reshaped():
+    x = given(I32, 1, 4, 1, 2)
+    return ADD(x, given(I32, 1, 1, 3, 2)), ADD(
+        tosa.Reshape((1, 1, 8, 1))(x), given(I32, 1, 1, 8, 1)
+    )
+
+
+def rescaled_for_two_readers():
+    y = tosa.Reshape((1, 2, 4, 4))(rescale(given(I8, 1, 1, 1, 32), I8, 0.7))
+    wide = (rescale(x, I32) for x in (y, given(I8, 1, 2, 4, 4), y, given(I8, 1, 2, 4, 4)))
+    return [rescale(ADD(next(wide), next(wide)), I8, 0.4) for _ in range(2)]
+
+
 def pooled(x):
     return tosa.MaxPool2d((2, 2), (1, 1), (0, 0, 0, 0))(x)
 
@@ -163,6 +178,8 @@ FAULTS = {
     "unequal 16-bit scales for the adder": (U55, added(I16, 2**13, 2**12)),
     "reducing a slice of lower rank": (U55, tosa.Reduce("REDUCE_MAX", 2)(tosa.Reshape((1, 1, 9, 4))(second_half(given(I8, 2, 9, 4), 0)))),
     "padding a batch of slices": (U85, convolve(second_half(given(I8, 2, 6, 4, 8), 1), (3, 3), (1, 1, 1, 1))),
+    "broadcasting what another reader reshapes": (U55, *broadcast_and_reshaped()),
+    "a RESCALE, reshaped for two readers": (U85, *rescaled_for_two_readers()),
     "an output that is also transposed": (U85, *returned_and_transposed()),
 }
 # fmt: on
@@ -186,8 +203,8 @@ def test_what_vela_fuses_is_left_alone(target):
 
 # fmt: off
 BEYOND = {
-    "padding": (U55, "x = real(1, 16, 140); y = F.conv1d(x, weight(0, 16, 16, 261), None, 1, 130)"),
-    "a pool's padding": (U55, "x = real(1, 2, 150, 3); y = F.max_pool2d(x, (280, 2), 1, (140, 1))"),
+    "padding": (U55, "x = real(1, 1, 9, 1); y = F.conv2d(x, weight(0, 2, 1, 260, 1), None, 1, (130, 0))"),
+    "a pool's padding": (U55, "x = real(1, 1, 140, 1); y = F.max_pool2d(x, (258, 1), 1, (129, 0))"),
     "padding of a dilated batch": (U85, "x = real(2, 4, 300); y = F.conv1d(x, weight(0, 4, 4, 3), None, 1, 130, 65)"),
     "transposed side": (U55, "x = real(65537, 2); y = x.T"),
     "dilation": ("TOSA-1.0+INT", "x = real(1, 1, 8200); y = F.conv1d(x, weight(0, 2, 1, 2), None, 1, 0, 8192)"),

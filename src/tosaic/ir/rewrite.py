@@ -102,7 +102,9 @@ class _Sweep:
     def visit(self, old: Node, inputs: tuple[Node, ...]) -> Node:
         node = old.reading(inputs)
         self._readers[node] = self._readers.pop(old)
-        while (replacement := self._apply_first_rule(node)) is not None:
+        for _ in range(_MAX_SWEEPS):  # What is left waits for the next sweep, so a cycle shows.
+            if (replacement := self._apply_first_rule(node)) is None:
+                break
             node = self._substitute(node, replacement)
         if node.inputs and self._share(node.op):
             key = (node.op, node.inputs, node.type)

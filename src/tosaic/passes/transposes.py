@@ -85,4 +85,4 @@ def rules(target: Target) -> list[Rule]:
     """Ethos-U55 has no transposes of its own, but its strided copies suit thin axes well."""
     if target.family == "u85":
         return [permute_by_swaps, interleave_by_product]
-    return [permute_by_swaps] if target.family else []
+    return [permute_by_swaps, permute_in_halves.given(target)] if target.family else []

@@ -22,6 +22,7 @@ def avoid_vela_faults(graph: Graph, npu: Target) -> Graph:
     if limits.is_small_npu(npu):
         graph = _mended(graph, npu, _scale_whole_tensors)
         graph = _mended(graph, npu, _broadcast_a_copy)
+    graph = _mended(graph, npu, _rescale_once)
     graph = _mended(graph, npu, _copy_slices)
     return Graph(graph.inputs, tuple(_kept(graph, y) for y in graph.outputs))
 
@@ -50,7 +51,7 @@ class _Fusion:
         return reader is not None and self._takes_narrow_operands(reader)
 
     def joins_source(self, rescale: Node) -> bool:
-        """For a RESCALE of 32 bits on Ethos-U55 or U65."""
+        """For a RESCALE of 32 bits or more, on Ethos-U55. Ethos-U85 fuses these and others."""
         source, factor = _source(rescale.inputs[0]), _factor(rescale)
         if self.only_reader(source) is not rescale:
             return False
@@ -139,6 +140,16 @@ def _broadcast_a_copy(fusion: _Fusion, old: Node, node: Node) -> Node:
     return node.reading([first, node.inputs[1]])
 
 
+def _rescale_once(fusion: _Fusion, old: Node, node: Node) -> Node:
+    """Vela repeats a lone RESCALE for each reader, and mixes up the shapes if they reshape it."""
+    if not isinstance(node.op, tosa.Rescale) or node.op.output_unsigned:
+        return node
+    readers = list(fusion.readers(old))
+    if len(readers) < 2 or all(old in reader.inputs for reader in readers):
+        return node
+    return node if old.inputs[0].dtype.bits > 16 and fusion.joins_source(old) else copied(node)
+
+
 def _copy_slices(_: _Fusion, old: Node, node: Node) -> Node:
     """Vela hands a slice to its reader, even across a reshape that only adds leading ones."""
 
@@ -174,8 +185,8 @@ def _kept(graph: Graph, y: Node) -> Node:
     """
     source = _source(y)
     views = [source, *(r for r in graph.readers[source] if isinstance(r.op, tosa.Reshape))]
-    if not source.inputs or isinstance(source.op, tosa.Concat):
-        views = [y] * (y is not source)
+    if isinstance(y.op, tosa.Concat):  # It has several writers, so nothing merges across it.
+        return y
     merges = (
         tosa.Transpose | tosa.MatMul if isinstance(source.op, tosa.Transpose) else tosa.Transpose
     )
