@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tosaic.ir import Graph, Node
+from tosaic.ir import DType, Graph, Node
 from tosaic.ops import Conv
 from tosaic.ops.memory import lifetimes
 from tosaic.quantize.costs import USUAL_BITS, Costs, Width
 from tosaic.quantize.groups import Group
+from tosaic.quantize.settings import Settings
 from tosaic.quantize.widths import Widths
 from tosaic.targets import Target
 
@@ -89,8 +90,9 @@ class Market:
         stored = {node.op if isinstance(node.op, Conv) else node: node for node in graph.nodes}
         self._flash = sum(self._costs.flash(node, width) for node in stored.values()) + 1024
 
-    def deal(self, noises: dict[Group, float], widths: Widths, care_db: float) -> Deal:
+    def deal(self, noises: dict[Group, float], widths: Widths, settings: Settings) -> Deal:
         """`noises` leaves out the outputs' own rounding, which may hide noise that matters."""
+        care_db = settings.care_db
         discount = 10 ** (-care_db / 10)
         offers = [self._summing(node, noises) for node in widths.summed]
         if self._is_npu or care_db > 0:  # Elsewhere, 16 bits are an extension of TOSA.
@@ -111,7 +113,8 @@ class Market:
         widened = frozenset(group for offer in taken for group in offer.groups)
         doubled = frozenset(offer.layer for offer in taken if offer.layer)
         free = {c: w for c, w in self._weights.items() if w.free and w.noise and c not in doubled}
-        coarse = self._coarsened(free if self._is_npu else {}, self._width(widened), left, discount)
+        thrifty = self._is_npu and (settings.precision is DType.INT8 or care_db < 0)
+        coarse = self._coarsened(free if thrifty else {}, self._width(widened), left, discount)
         return Deal(widened, [offer.product for offer in taken if offer.product], doubled, coarse)
 
     def _width(self, widened: Container[Group]) -> Width:

@@ -49,12 +49,14 @@ class Plan:
 class Planner:
     """Holds what is learnt of a model once, so that a search can ask for many plans."""
 
-    def __init__(self, statistics: Statistics, target: Target, thorough: bool = False) -> None:
+    def __init__(
+        self, statistics: Statistics, target: Target, thorough: bool = False, cautious: bool = False
+    ) -> None:
         self.statistics, self._target = statistics, target
         self.sensitivity = probe(statistics, thorough)
         self._graph, self._groups = statistics.graph, statistics.groups
         self._channels, self._layers = find_channels(self._graph), layers(self._graph)
-        self._ranges, self._names = Ranges(statistics, self._channels), names(self._graph)
+        self._ranges, self._names = Ranges(statistics, self._channels, cautious), names(self._graph)
         self._outputs = self._graph.outputs[: len(self._graph.outputs) - statistics.state_count]
 
     def plan(self, settings: Settings) -> Plan:
@@ -74,7 +76,7 @@ class Planner:
             * (settings.widen_ports or not self._only_leaves(group))
             for group in distinct(self._groups)
         }
-        deal = market.deal(noises, widths, settings.care_db)
+        deal = market.deal(noises, widths, settings)
         types |= self._types(deal.widened, widths.narrow_ports, gains, only=deal.widened)
         types |= {node: _summable(node, self._graph, types) for node in deal.summed}
 

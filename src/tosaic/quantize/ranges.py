@@ -22,16 +22,19 @@ _TAIL = 12
 """How many of the largest values show how fast a tail falls away."""
 _MOST_CLIPPED = (5e-4, 5e-3)
 """The share of the values on each side: of most tensors, and of those that only tables read."""
+_CAUTION = 1.25
+"""Where a floor must hold on every sample, 8-bit ranges are this much wider than is best."""
 _KNOTS = 513
 _HEADROOM = 2.0
 """At 16 bits, a bit is better spent on values larger than any seen."""
 
 
 class Ranges:
-    def __init__(self, statistics: Statistics, channels: Channels) -> None:
+    def __init__(self, statistics: Statistics, channels: Channels, cautious: bool) -> None:
         self._channels = channels
+        self._room = (1 + 0.5 / statistics.count**2) * (_CAUTION if cautious else 1)
         self._graph, self._extents = statistics.graph, statistics.extents
-        self._groups, self._count = statistics.groups, statistics.count
+        self._groups = statistics.groups
         self._outputs = set(self._graph.outputs)
         self._curve = cache(self._tabulate)
         self._grid = cache(self._find_grid)
@@ -95,7 +98,7 @@ class Ranges:
             reach = top[best].item()
             if best < _TAIL:
                 reach = max(reach, _extrapolated(top, rounding * width))
-            ends.append(centre + sign * max(reach, 0.0) * (1 + 0.5 / self._count**2))
+            ends.append(centre + sign * max(reach, 0.0) * self._room)
         return ends[0], ends[1]
 
     def _only_tables(self, node: Node) -> list[Node]:
