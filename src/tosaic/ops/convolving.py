@@ -12,6 +12,7 @@ from tosaic import tosa
 from tosaic.ir import DType, Node, TensorType, constant
 from tosaic.ops.kernel import POINTWISE, Window, as_image, fold_width
 from tosaic.ops.lowering import Lowering, copied, is_port, joined, rescale, reshaped, sliced
+from tosaic.ops.port_types import FROM_UNSIGNED
 from tosaic.targets import EthosU, costs
 from tosaic.tosa.op import accumulator
 
@@ -122,7 +123,8 @@ class Kernel:
         )
 
     def _reads_arena(self, npu: EthosU, x: Node) -> bool:
-        crowded_out = isinstance(x.op, tosa.Reshape) and not self._leaves_room(npu, x)
+        held_whole = isinstance(x.op, tosa.Reshape) or x.op == FROM_UNSIGNED
+        crowded_out = held_whole and not self._leaves_room(npu, x)
         return npu.dedicated_sram and (is_port(x) or crowded_out)
 
     def _unread_columns(self, x: Node) -> int:
@@ -168,7 +170,7 @@ class Kernel:
         if form.staged:
             cycles += costs.staging(npu, x.type.bytes, _in_whole_bursts(x).shape[3])
         elif form.pixels and b.shares_input:
-            cycles += costs.element_wise(npu, x.size)
+            cycles += costs.reshaping(npu, x.type.bytes, shared=True)
         # Each departure from the plain form costs memory or flash, so it must earn its place.
         return cycles * 1.1 ** sum(map(bool, (form.pixels > 1, form.staged, form != _Form())))
 

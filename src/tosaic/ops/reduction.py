@@ -75,6 +75,9 @@ def _sum_run(b: Lowering, x: Node, run: list[int], out: TensorType) -> Node:
     """Sums with the multipliers, as a convolution with ones, which rounds only once."""
     (outer, count, inner), shape = _around(x.shape, run)
     out = out.shaped(shape)
+    if count > limits.MAX_KERNEL_AREA and len(run) > 1 and inner > 1:  # This needs no reshape.
+        x = _sum_run(b, x, run[-1:], _partial(x, x.shape[run[-1]]))
+        return _sum_run(b, x, run[:-1], out)
     if count > limits.MAX_KERNEL_AREA:
         parts = -(-count // limits.MAX_KERNEL_AREA)
         length = -(-count // parts)
@@ -119,7 +122,7 @@ def _choose_steps(b: Lowering, x: Node, count: int, inner: int) -> _Steps:
                 options.append((first, second) if columns > 1 else (first,))
 
     def cycles(steps: _Steps) -> float:
-        total = costs.element_wise(npu, x.size) * (b.shares_input and steps[0][0] != x.shape)
+        total = costs.reshaping(npu, x.type.bytes, b.shares_input) * (steps[0][0] != x.shape)
         for i, ((_, height, width, depth), (rows, taps)) in enumerate(steps):
             each = 2 if i else x.dtype.bits // 8
             work = (height // rows, width // taps, depth, rows * taps, 0, each)

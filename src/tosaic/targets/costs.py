@@ -89,6 +89,12 @@ def element_wise(npu: EthosU, elements: int) -> float:
     return elements * 64 / npu.macs
 
 
+def reshaping(npu: EthosU, size: int, shared: bool) -> float:
+    """A shared tensor is copied first. A large one may be written to DRAM, in thin bursts."""
+    spills = npu.dedicated_sram and not stays_in_sram(npu, 4 * size)
+    return element_wise(npu, size) * shared + size * spills
+
+
 def staging(npu: EthosU, size: int, depth: int) -> float:
     """A copy from the arena into dedicated SRAM."""
     return size * (1.25 if depth in (8, 16) else 8) / npu.stream_rate(2048) + OPERATION
