@@ -10,12 +10,13 @@ from compiled import camera, ear, randn, seeded
 from ethosu.vela.tflite.BuiltinOperator import BuiltinOperator
 from ethosu.vela.tflite.Model import Model
 from ethosu.vela.tflite.TensorType import TensorType
-from handmade import awkward, streaming
+from handmade import awkward, convolve, int8_input, program_of, streaming
 from torch import nn
 
 import tosaic
 from tosaic.backends import tflite
 from tosaic.backends.ports import Port
+from tosaic.ir import Graph
 
 OPERATORS = {code: name for name, code in vars(BuiltinOperator).items() if name.isupper()}
 
@@ -135,9 +136,11 @@ def test_a_compiled_model_differs_only_in_its_schedule(tmp_path, target):
     ours, velas = beside_velas_own(tmp_path, program, weight, (conv.bias * 500).int())
 
     def take_schedule(graph):
-        scratch, cache = graph["operators"][0]["inputs"][2:4]
+        operands = graph["operators"][0]["inputs"]
+        scratch, cache = operands[2], operands.pop(3)
         offsets = [port.pop("offset") for port in graph["inputs"] + graph["outputs"]]
-        return *scratch.pop("shape"), *cache.pop("shape", [0]), *offsets
+        cache_size = 0 if cache is scratch else cache["shape"][0]
+        return *scratch.pop("shape"), cache_size, *offsets
 
     npu, _ = program.npu, take_schedule(*velas)
     sizes = npu.scratch_bytes, npu.fast_scratch_bytes

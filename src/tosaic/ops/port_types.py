@@ -12,25 +12,21 @@ from tosaic.tosa.fixed_point import split_scale
 
 _UNIT = split_scale([1.0], 32)
 # Any two zero points that lie 128 apart change the sign, and Vela fuses only where one is 0. Fused
-# into an output's producer it saturates at 127, so only a convolution's input may allow it.
-_FROM_UNSIGNED = tosa.Rescale(DType.INT8, *_UNIT, 127, -1, input_unsigned=True)
+# into an output's producer it would saturate at 127, so neither is.
+FROM_UNSIGNED = tosa.Rescale(DType.INT8, *_UNIT, 127, -1, input_unsigned=True)
 _TO_UNSIGNED = tosa.Rescale(DType.INT8, *_UNIT, -1, 127, output_unsigned=True)
-_FROM_FRAME = tosa.Rescale(DType.INT8, *_UNIT, -128, 0, input_unsigned=True)
 
 
 @dataclass(frozen=True, eq=False)
 class Convert(Pointwise):
     """The same values in another type. No other operator reads or writes uint8."""
 
-    is_frame: bool = False
-    """Whether convolutions read the result, around a zero point of 0."""
-
     def evaluate(self, x: Tensor) -> Tensor:
         return x
 
     def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
         if x.dtype is DType.UINT8:
-            x = (_FROM_FRAME if self.is_frame else _FROM_UNSIGNED)(x).typed(signed(x.type))
+            x = FROM_UNSIGNED(x).typed(signed(x.type))
         x = convert(x, signed(out))
         return _TO_UNSIGNED(x) if out.dtype is DType.UINT8 else x
 

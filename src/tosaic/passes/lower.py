@@ -19,6 +19,7 @@ from tosaic.ir import (
 from tosaic.ops import Lowering, SemanticOp
 from tosaic.ops.lowering import reshaped
 from tosaic.passes import copies
+from tosaic.passes.unsigned import read_unsigned_cheaply
 from tosaic.passes.vela_faults import avoid_vela_faults
 from tosaic.targets import EthosU
 
@@ -51,6 +52,7 @@ def lower(graph: Graph, b: Lowering) -> Graph:
         _without_scales(typed), _CLEAN_UP, share=lambda op: not isinstance(op, tosa.Rescale)
     )
     if isinstance(b.target, EthosU):
+        plain = read_unsigned_cheaply(plain, b.target)
         rules = [rule.given(b.target) for rule in copies.RULES]
         plain = avoid_vela_faults(rewrite_graph(plain, rules, share=lambda op: False), b.target)
     return verify(_with_ports_of(typed, _with_own_outputs(plain)), tosa.TosaOp, "lowering")

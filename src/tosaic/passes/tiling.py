@@ -92,8 +92,9 @@ def _for_channels(chain: list[Node], x: Node, rows: slice) -> Node:
 
 
 def _bytes(node: Node) -> int:
-    """Between layers, channels are padded to whole bricks."""
-    spare = -node.shape[-1] % costs.FULL_DEPTH if node.inputs else 0
+    """Between layers, channels are padded to whole bricks, unless pixels share them."""
+    packed = isinstance(node.op, Conv) and node.op.depthwise and node.op.pointwise
+    spare = -node.shape[-1] % costs.FULL_DEPTH if node.inputs and not packed else 0
     return node.type.bytes + node.type.bytes * spare // node.shape[-1]
 
 

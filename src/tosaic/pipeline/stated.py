@@ -115,7 +115,6 @@ class Statements:
         """The typed graph, with each port in its stated type, and state the same at both ends."""
         inputs = [x.typed(_stated_type(x, self.inputs.get(i))) for i, x in enumerate(graph.inputs)]
         ports = dict(zip(graph.inputs, inputs, strict=True))
-        frames = {graph.inputs[i] for i in self.feeds}
 
         def visit(node: Node, operands: tuple[Node, ...]) -> Node:
             if ports.get(node, node) is node:
@@ -123,7 +122,7 @@ class Statements:
             with located(_first_use(graph, node)):
                 if self.floating:
                     return _as_real(ports[node])
-                return Convert(node in frames)(ports[node]).typed(node.type)
+                return Convert()(ports[node]).typed(node.type)
 
         outputs = list(rebuild(graph, visit).outputs)
         for i, y in enumerate(outputs):
