@@ -22,7 +22,7 @@ from tosaic.ops import (
 from tosaic.quantize.channels import FIXED, find_channels
 from tosaic.quantize.groups import is_real, moves, real_operands
 from tosaic.quantize.recipe import Recipe, Weights, names, same_weights
-from tosaic.quantize.sensitivity import along_inputs, layers
+from tosaic.quantize.sensitivity import along_inputs, convolutions
 from tosaic.quantize.weights import Rows, nudged, rounded
 from tosaic.quantize.widths import is_only_summed
 
@@ -46,7 +46,7 @@ class Applied:
 
 
 def apply(graph: Graph, recipe: Recipe) -> Applied:
-    name, uses = names(graph), layers(graph)
+    name, uses = names(graph), convolutions(graph)
     _check_fit(graph, recipe, name, uses)
     plans = {conv: recipe.weights[name[nodes[0]]] for conv, nodes in uses.items()}
     gains = _gains(graph, {uses[conv][0]: plan for conv, plan in plans.items()})

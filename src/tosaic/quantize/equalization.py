@@ -6,17 +6,17 @@ are chosen together, to make the sum of those noises least.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tosaic.ir import DType, Node
+from tosaic.ir import Node
 from tosaic.ops import Clamp
 from tosaic.quantize.channels import FIXED, Channels, clamp_limit
 from tosaic.quantize.groups import Group, distinct
-from tosaic.quantize.sensitivity import Sensitivity, layers
+from tosaic.quantize.sensitivity import Sensitivity, convolutions
 from tosaic.quantize.statistics import Extent, Statistics
 
 _NORM = 8
@@ -44,10 +44,10 @@ def equalise(
     statistics: Statistics,
     sensitivity: Sensitivity,
     channels: Channels,
-    width: Callable[[Group], DType],
+    wide: Container[Group],
 ) -> dict[Node, Tensor]:
     """The gains of each tensor that has any."""
-    terms = [*_tensor_terms(statistics, sensitivity, channels, width)]
+    terms = [*_tensor_terms(statistics, sensitivity, channels, wide)]
     terms += _weight_terms(statistics, sensitivity, channels)
     if not terms:
         return {}
@@ -95,7 +95,7 @@ def _tensor_terms(
     statistics: Statistics,
     sensitivity: Sensitivity,
     channels: Channels,
-    width: Callable[[Group], DType],
+    wide: Container[Group],
 ) -> Iterator[_Term]:
     for group in distinct(statistics.groups):
         if not any(node in channels.classes for node in group.members):
@@ -103,7 +103,7 @@ def _tensor_terms(
         extents = [statistics.extents[node] for node in group.exits]
         low, high = min(e.span[0] for e in extents), max(e.span[1] for e in extents)
         widest = max(high, -low) or 1.0
-        steps = 2 ** width(group).bits * widest / (max(high, 0) - min(low, 0) or 1.0)
+        steps = (1 << (16 if group in wide else 8)) * widest / (max(high, 0) - min(low, 0) or 1.0)
         reaches = [(n, _reach(e)) for n, e in zip(group.exits, extents, strict=True)]
         effects = []
         for node in group.sources:
@@ -116,7 +116,7 @@ def _tensor_terms(
 def _weight_terms(
     statistics: Statistics, sensitivity: Sensitivity, channels: Channels
 ) -> Iterator[_Term]:
-    for conv, (node, *_) in layers(statistics.graph).items():
+    for conv, (node, *_) in convolutions(statistics.graph).items():
         classes, effect = channels.classes.get(node.inputs[0]), sensitivity.weights.get(conv)
         if classes is not None and effect and not conv.depthwise:
             sizes = conv.weight.abs().amax((1, 2))

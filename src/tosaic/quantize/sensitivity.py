@@ -30,6 +30,7 @@ class WeightEffect:
     """Each input channel's share of it all, less what compensation takes away."""
     correlation: tuple[float, float]
     """How alike the effects of neighbouring taps are: down the kernel, and across it."""
+    input_means: Tensor
     compensation: Compensation | None
 
 
@@ -42,7 +43,7 @@ class Sensitivity:
     weights: dict[Conv, WeightEffect]
 
 
-def layers(graph: Graph) -> dict[Conv, list[Node]]:
+def convolutions(graph: Graph) -> dict[Conv, list[Node]]:
     """The convolutions whose weights are ours to round, each with the nodes that apply it."""
     uses = defaultdict(list)
     for node in graph.nodes:
@@ -51,7 +52,7 @@ def layers(graph: Graph) -> dict[Conv, list[Node]]:
     return dict(uses)
 
 
-def input_means(statistics: Statistics, uses: list[Node]) -> Tensor:
+def _input_means(statistics: Statistics, uses: list[Node]) -> Tensor:
     """Drawn towards zero where there are too few rows to trust."""
     extents = [statistics.extents[node.inputs[0]] for node in uses]
     total = torch.stack([extent.total for extent in extents]).sum(0)
@@ -79,7 +80,7 @@ class _Prober:
     def __init__(self, statistics: Statistics) -> None:
         graph = statistics.graph
         self._generator = torch.Generator().manual_seed(0)
-        self._means = {c: input_means(statistics, uses) for c, uses in layers(graph).items()}
+        self._means = {c: _input_means(statistics, uses) for c, uses in convolutions(graph).items()}
         self._learners = {
             conv: replace(conv, weight=_leaf(conv.weight), bias=_leaf(conv.bias))
             for conv in self._means
@@ -161,7 +162,9 @@ class _Prober:
             products = self._products.pop(conv, None)
             compensation = None if products is None else Compensation.learn(products)
             shares = shares * compensation.left if compensation else shares
-            weights[conv] = WeightEffect(rows / count, shares, (down, across), compensation)
+            weights[conv] = WeightEffect(
+                rows / count, shares, (down, across), self._means[conv], compensation
+            )
         effects, powers = (
             {node: total.nan_to_num(0, 0, 0) / count for node, total in totals.items()}
             for totals in (self._effects, self._powers)
