@@ -247,7 +247,7 @@ FAMILIES = {
         "integer arithmetic": row(lambda i, j: (i * 3 - j, (i + j).clamp(2, 9)), ints(20, 4, 6), ints(9, 6)),
         "integer division by a number": row(lambda i: (i // 7, i % -8, i.div(1000, rounding_mode="trunc")), ints(10**6, 8, 64, low=-10**6)),
         "integer division by a tensor": row(lambda i, j: (i // j, i.fmod(-j)), ints(99, 4, 6, low=-99), ints(9, 6, low=1), refused_on=("u55", "u65")),
-        "integer shifts, where": row(lambda i: (i << 3, i >> 2, torch.where(i > 0, 1000, -1)), ints(500, 4, 6, low=-500)),
+        "integer shifts, low bits, where": row(lambda i: (i << 3, i >> 2, i & 7, torch.where(i > 0, 1000, -1)), ints(500, 4, 6, low=-500)),
         "integer sign, abs, matmul": row(lambda i, j: (i.sign(), i.abs(), i @ j), ints(500, 4, 6, low=-500), ints(9, 6, 3)),
         "conversions": row(lambda x, i, b: (x.long(), i.float() / 2, b.float()), distinct(12), ints(99, 8), truths(8)),
     },

@@ -8,6 +8,7 @@ from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from types import MethodType
 from typing import NamedTuple
 
 import pytest
@@ -217,6 +218,7 @@ def test_dynamic_shapes_need_example_inputs():
         (lambda x: x + 1 if x.sum() > 0 else x, "depends on the data"),
         (lambda x: x + torch.randn_like(x), "random numbers"),
         (lambda x: torch.fft.rfft(x).abs(), "complex numbers"),
+        (lambda x: torch.vmap(torch.sum)(x), "_functorch"),
         (lambda x: x.digamma(), "aten.digamma"),
         (lambda x: x.to(torch.uint8) + 200, "wraps around"),
         (lambda x: x.view(torch.int32), "lies in memory"),
@@ -348,6 +350,28 @@ def test_a_model_that_changes_itself_is_not_changed():
     torch.testing.assert_close([program.run(x), program.run(x)], [2 * x, 4 * x])
 
 
+def test_state_that_is_no_buffer_gets_a_warning():
+    model = Counting()
+    del model.total
+    model.total = torch.zeros(4)
+    model.forward = MethodType(
+        lambda self, x: setattr(self, "total", self.total + x) or self.total, model
+    )
+    with pytest.warns(tosaic.TosaicWarning, match="replaces total.*register_buffer"):
+        compiled(model, torch.randn(4))
+
+
+class Translator(nn.Transformer):
+    def forward(self, source, target):
+        masks = (self.generate_square_subsequent_mask(len(x)) for x in (source, target))
+        return super().forward(source, target, *masks)
+
+
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+def test_transformer_with_masks_and_no_hints():
+    assert_matches(Translator(8, 2, 1, 1, 16).eval(), torch.randn(4, 1, 8), torch.randn(3, 1, 8))
+
+
 def global_state():
     return (
         torch.get_rng_state().tolist(),
@@ -364,6 +388,21 @@ def global_state():
         list(warnings.filters),
         sys.stderr,
     )
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, partial(torch.autocast, "cpu")])
+def test_the_callers_mode_changes_nothing(mode):
+    model, x = block().eval(), torch.randn(1, 2, 5, 5)
+    build = partial(tosaic.compile, model, (x,), target="TOSA-1.0+INT", calibration=[x] * 16)
+    with mode():
+        inside = build()
+    assert inside.tosa == build().tosa
+
+
+def test_another_default_type(monkeypatch):
+    monkeypatch.setattr(torch, "get_default_dtype", lambda: torch.float64)
+    with pytest.raises(tosaic.InvalidInput, match="set_default_dtype"):
+        compiled(nn.ReLU(), torch.ones(2))
 
 
 def test_compiles_in_threads_agree_and_change_no_global_state():

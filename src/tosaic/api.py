@@ -101,7 +101,7 @@ def compile(
         ports=ports or {},
     )
     may_split = fallback is not None and choose("fallback", fallback, ["cpu"])
-    with shown(progress):
+    with shown(progress), torch.autocast("cpu", enabled=False):
         exported = _traced(model, example_inputs)
         calibration = seen_samples(model) if calibration is None else calibration
         if precision is None and not resolved.floating and frontend.rounds_to_16_bits(exported):

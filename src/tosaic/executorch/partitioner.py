@@ -22,7 +22,7 @@ from tosaic.fallback.delegates import STATE, Joined
 from tosaic.fallback.plan import plan
 from tosaic.fallback.source import Source
 from tosaic.frontend import import_program, rounds_to_16_bits
-from tosaic.frontend.interpreter import is_static
+from tosaic.frontend.traced import is_static
 from tosaic.ir import unsupported
 from tosaic.pipeline import compile_imported
 from tosaic.pipeline.options import Options, precision_for

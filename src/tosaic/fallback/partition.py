@@ -10,7 +10,7 @@ from torch import fx
 from tosaic.errors import Unsupported
 from tosaic.fallback.source import Source, as_exported, has_fixed_shape
 from tosaic.frontend import import_graph
-from tosaic.frontend.interpreter import DATA_DEPENDENT
+from tosaic.frontend.refusals import DATA_DEPENDENT
 from tosaic.pipeline.obstacles import find_obstacles
 from tosaic.pipeline.options import Options
 

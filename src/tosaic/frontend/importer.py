@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
-from torch.utils._pytree import (
-    TreeSpec,
-)
+from torch.utils._pytree import TreeSpec
 
 from tosaic.errors import InvalidInput, Unsupported
 from tosaic.frontend import limits
-from tosaic.frontend.interpreter import Interpreter, Refused, is_static
-from tosaic.frontend.traced import Traced, type_of
+from tosaic.frontend.interpreter import Interpreter
+from tosaic.frontend.refusals import Refused
+from tosaic.frontend.traced import Traced, is_static, type_of
+from tosaic.frontend.tracing import TRACING
 from tosaic.frontend.values import check_loaded
 from tosaic.ir import Graph, Input, Node, Shape, unsupported
 from tosaic.ir.graph import in_order
@@ -72,9 +72,10 @@ def import_graph(exported: ExportedProgram) -> Graph:
 @torch.no_grad()
 def _run(exported: ExportedProgram) -> _Run:
     stored = _stored(exported)
-    # Only running the graph shows which tensors it writes. Most models write none.
-    run, written = _run_with(exported, stored, state=())
-    return _run_with(exported, stored, written)[0] if written else run
+    with TRACING:
+        # Only running the graph shows which tensors it writes. Most models write none.
+        run, written = _run_with(exported, stored, state=())
+        return _run_with(exported, stored, written)[0] if written else run
 
 
 def _run_with(

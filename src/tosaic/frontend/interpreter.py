@@ -6,8 +6,6 @@ rearranged, decomposed by PyTorch, refused.
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
 from itertools import islice
 from operator import attrgetter
 from typing import Any
@@ -22,37 +20,33 @@ from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
 from tosaic import ops
 from tosaic.errors import Obstacle, Unsupported
 from tosaic.frontend import limits, table
+from tosaic.frontend.calls import (
+    constant_or_shadow,
+    invoke,
+    predict,
+    pure_form,
+    reads_only_types,
+    split,
+)
 from tosaic.frontend.origins import origin_of
 from tosaic.frontend.rearrange import numbered, rearranged
-from tosaic.frontend.traced import Content, Traced, View, shadow, type_of
-from tosaic.frontend.values import as_node, converted
-from tosaic.ir import DType, Node, Op, TensorType, current_origin, located, unsupported
-
-Arguments = dict[str, Any]
-DATA_DEPENDENT = (
-    "a size or a Python number here depends on the data, and the NPU needs fixed shapes",
-    "keep every element and mask with torch.where, or do this step outside the model",
+from tosaic.frontend.refusals import (
+    DATA_DEPENDENT,
+    Refused,
+    check_exact,
+    check_meaning,
+    is_random,
+    no_lowering,
 )
+from tosaic.frontend.table import Arguments
+from tosaic.frontend.traced import Content, Traced, View, is_static, shadow, type_of
+from tosaic.frontend.values import as_node, converted
+from tosaic.ir import DType, Node, TensorType, current_origin, located, unsupported
+
 _MAX_DEPTH = 24
 """Some of PyTorch's decompositions lead back to themselves."""
+_PYTHON = ("_operator", "builtins", "math")
 _NO_TYPE = TensorType((), DType.FLOAT32)
-_WRAPPING = frozenset({
-    "add", "sub", "rsub", "mul", "neg", "pow", "square", "bitwise_not", "bitwise_left_shift",
-    "__lshift__", "matmul", "mm", "bmm",
-})  # fmt: skip
-_NARROW = (torch.uint8, torch.int8, torch.int16)
-_RANDOM_ONLY_IN_TRAINING = ("dropout", "attention", "rrelu", "lstm", "gru", "rnn")
-
-
-@dataclass(frozen=True, eq=False)
-class Refused(Op):
-    """Stands for a result that cannot be compiled. It matters only if an output needs it."""
-
-    obstacles: tuple[Obstacle, ...]
-    type: TensorType
-
-    def infer(self, *inputs: TensorType) -> TensorType:
-        return self.type
 
 
 class Interpreter(TorchDispatchMode):
@@ -99,6 +93,8 @@ class Interpreter(TorchDispatchMode):
         if isinstance(target, HigherOrderOperator):
             return self._region(target.name(), args)
         if not isinstance(target, OpOverload):
+            if target.__module__ not in _PYTHON and not target.__name__.startswith("sym_"):
+                raise no_lowering(f"the transformations in {target.__module__}")
             with self:  # Indexing a tuple, or arithmetic on sizes.
                 return target(*args, **kwargs)
         recorded = tree_leaves(like := call.meta.get("val"))
@@ -140,7 +136,7 @@ class Interpreter(TorchDispatchMode):
         return self._compute(op, named, like)
 
     def _write(self, op: OpOverload, named: Arguments, like: Any) -> Any:
-        pure, written = _pure_form(op)
+        pure, written = pure_form(op)
         values = [x for name, x in named.items() if name == "self" or name not in written]
         named_pure = table.named_arguments(pure, values, {})
         if torch.Tag.inplace_view in op.tags:
@@ -164,8 +160,8 @@ class Interpreter(TorchDispatchMode):
             return self._compute(op, named, like)
 
         def apply(x: Tensor) -> list[Tensor]:
-            others = tree_map_only(Traced, _constant_or_shadow, named | {key: None})
-            return tree_leaves(_invoke(op, others | {key: x}, x.device))
+            others = tree_map_only(Traced, constant_or_shadow, named | {key: None})
+            return tree_leaves(invoke(op, others | {key: x}, x.device))
 
         def view(i: int) -> View:
             return View(
@@ -189,21 +185,21 @@ class Interpreter(TorchDispatchMode):
         """The results of an operator that writes nothing, each a tensor of its own."""
         operands = [x for x in tree_leaves(named) if isinstance(x, Traced)]
         varying = [node for x in operands if isinstance(node := x.read(), Node)]
-        if _reads_only_types(op):
+        if reads_only_types(op):
             named = tree_map_only(
                 Traced, lambda x: torch.empty_like(shadow(x), device="cpu"), named
             )
             varying = []
-        if not varying and not _is_random(op):
+        if not varying and not is_random(op):
             if isinstance(like, Tensor):
                 limits.check_tensor(like.shape)
-            folded = _invoke(op, tree_map_only(Traced, Traced.read, named), "cpu")
+            folded = invoke(op, tree_map_only(Traced, Traced.read, named), "cpu")
             if "empty" in table.name_of(op):
                 folded.zero_()  # The same model must give the same bytes.
             return tree_map_only(Tensor, _traced, folded)
         if table.name_of(op).startswith(("sym_", "is_same_size")):
-            return _invoke(op, tree_map_only(Traced, shadow, named), "meta")
-        like = _predict(op, named) if like is None else like
+            return invoke(op, tree_map_only(Traced, shadow, named), "meta")
+        like = predict(op, named) if like is None else like
         likes = [x for x in tree_leaves(like) if isinstance(x, Tensor)]
         try:
             contents = self._contents(op, named, likes)
@@ -218,7 +214,7 @@ class Interpreter(TorchDispatchMode):
         if not any(x.numel() for x in likes):
             return [torch.zeros(x.shape, dtype=x.dtype) for x in likes]
         name = table.name_of(op)
-        _check_meaning(op, named, likes[0])
+        check_meaning(op, named, likes[0])
         built: Any
         if custom := table.DECOMPOSITIONS.get(op) or table.DECOMPOSITIONS.get(op.overloadpacket):
             built = self._decomposed(custom, op, named, likes)
@@ -230,13 +226,9 @@ class Interpreter(TorchDispatchMode):
             if built is None:
                 built = self._decomposed_by_pytorch(op, named, likes)
         given = [built] if isinstance(built, Node) else list(islice(built, len(likes)))
-        if any(map(_through_reals, given, likes)):
-            raise unsupported(
-                f"{op} of integers would be computed with reals, and so would not be exact",
-                "convert its operands with .float()",
-            )
+        check_exact(op, given, likes)
         # A builder may leave out trailing results that only training needs.
-        spare = _no_lowering(f"the extra results of {op}").obstacles
+        spare = no_lowering(f"the extra results of {op}").obstacles
         given += [Refused(spare, type_of(x))() for x in likes[len(given) :]]
         return [_conformed(content, x) for content, x in zip(given, likes, strict=True)]
 
@@ -248,7 +240,7 @@ class Interpreter(TorchDispatchMode):
                 with suppress(Unsupported):
                     if (contents := self._decomposed(function, op, named, likes)) is not None:
                         return contents
-            raise _no_lowering(str(self._decomposing[0]))  # The user knows only the outermost.
+            raise no_lowering(str(self._decomposing[0]))  # The user knows only the outermost.
         finally:
             self._decomposing.pop()
 
@@ -256,8 +248,8 @@ class Interpreter(TorchDispatchMode):
         self, function: Callable[..., Any], op: OpOverload, named: Arguments, likes: list[Tensor]
     ) -> list[Content] | None:
         if self._depth > _MAX_DEPTH:
-            raise _no_lowering(str(op))
-        args, kwargs = _split(op, named)
+            raise no_lowering(str(op))
+        args, kwargs = split(op, named)
         self._depth += 1
         try:
             # Below autograd, composite operators arrive whole instead of in pieces.
@@ -284,43 +276,8 @@ class Interpreter(TorchDispatchMode):
         return [x.read() for x in tensors]
 
 
-def is_static(x: Tensor) -> bool:
-    return all(isinstance(n, int) for n in (*x.shape, *x.stride(), x.storage_offset()))
-
-
 def _traced(x: Tensor) -> Traced:
     return x if isinstance(x, Traced) else Traced(x, x.detach())
-
-
-def _constant_or_shadow(x: Traced) -> Tensor:
-    content = x.read()
-    return content if isinstance(content, Tensor) and not x.is_floating_point() else shadow(x)
-
-
-def _split(op: OpOverload, named: Arguments) -> tuple[list[Any], Arguments]:
-    schema = op._schema.arguments
-    args = [named[a.name] for a in schema if not a.kwarg_only]
-    keyed = [a for a in schema if a.kwarg_only and named[a.name] is not a.default_value]
-    return args, {a.name: named[a.name] for a in keyed}
-
-
-def _invoke(op: OpOverload, named: Arguments, device: str | torch.device) -> Any:
-    args, kwargs = _split(op, named | {"device": torch.device(device)})
-    return op(*args, **kwargs)
-
-
-def _predict(op: OpOverload, named: Arguments) -> Any:
-    """The results' shapes and types. Constant selectors may decide them."""
-    shadows = {
-        name: tree_map_only(Traced, _constant_or_shadow if name in table.SELECTORS else shadow, x)
-        for name, x in named.items()
-    }
-    try:
-        return _invoke(op, shadows, "meta")
-    except RuntimeError as error:
-        if "index" in shadows:  # Some kernels want the index on the same device.
-            return _invoke(op, tree_map_only(Traced, shadow, named), "meta")
-        raise unsupported(*DATA_DEPENDENT) from error
 
 
 def _rearranged(op: OpOverload, named: Arguments, kind: DType) -> list[Content] | None:
@@ -332,13 +289,8 @@ def _rearranged(op: OpOverload, named: Arguments, kind: DType) -> list[Content] 
     sources = [converted(x.node(), kind) for x in tree_leaves(moved) if isinstance(x, Traced)]
     positions = iter(numbered(sources))
     moved = tree_map_only(Traced, lambda _: next(positions).double(), moved)
-    results = tree_leaves(_invoke(op, moved | selectors, "cpu"))
+    results = tree_leaves(invoke(op, moved | selectors, "cpu"))
     return [rearranged(sources, x.long()) if x.numel() else x for x in results]
-
-
-def _through_reals(content: Content, like: Tensor) -> bool:
-    computed = isinstance(content, Node) and content.value is None
-    return computed and content.dtype is DType.FLOAT32 and not like.is_floating_point()
 
 
 def _conformed(content: Content, like: Tensor) -> Content:
@@ -350,63 +302,3 @@ def _conformed(content: Content, like: Tensor) -> Content:
         values = content.reshape(like.shape).to(like.dtype)
         return torch.empty_like(shadow(like), device="cpu").copy_(values)
     return converted(ops.reshape(as_node(content), tuple(like.shape)), type_of(like).dtype)
-
-
-def _check_meaning(op: OpOverload, named: Arguments, like: Tensor) -> None:
-    """Refuses what depends on more than the operands' values: chance, widths or storage."""
-    name, first = table.name_of(op), next(iter(named.values()), None)
-    if _is_random(op):
-        raise unsupported(
-            f"{op} draws random numbers, and a compiled program is deterministic",
-            "draw them outside the model, and pass them in as an input",
-        )
-    if name in _WRAPPING and like.dtype in _NARROW:
-        raise unsupported(
-            f"arithmetic in {like.dtype} wraps around, and tosaic's integers have 32 bits",
-            "convert with .int() or .float() first",
-        )
-    reinterprets = op is torch.ops.aten.view.dtype and first.dtype != like.dtype
-    strided = name.startswith("as_strided") and (
-        first.storage_offset() or not first.is_contiguous()
-    )
-    if reinterprets or strided:
-        raise unsupported(
-            f"{op} depends on how this tensor lies in memory",
-            "convert with .to(), or call .contiguous().clone() before as_strided",
-        )
-
-
-def _no_lowering(what: str) -> Unsupported:
-    return unsupported(
-        f"TOSA has no equivalent of {what} with these arguments",
-        "write it with other operations, give it a decomposition with "
-        "tosaic.register_decomposition, or do this step outside the model",
-    )
-
-
-@cache
-def _is_random(op: OpOverload) -> bool:
-    optional = any(word in table.name_of(op) for word in _RANDOM_ONLY_IN_TRAINING)
-    return torch.Tag.nondeterministic_seeded in op.tags and not optional
-
-
-@cache
-def _reads_only_types(op: OpOverload) -> bool:
-    name = table.name_of(op)
-    return name.startswith("new_") or name.endswith("_like") or name == "zero"
-
-
-@cache
-def _pure_form(op: OpOverload) -> tuple[OpOverload, list[str]]:
-    """The operator that returns what `op` writes, and the names of the arguments written."""
-    schema = op._schema.arguments
-    written = [a.name for a in schema if a.alias_info and a.alias_info.is_write]
-    wanted = [str(a.type) for a in schema if a.name == "self" or a.name not in written]
-    name = op._opname  # "add_" and "__iand__" become "add" and "__and__".
-    name = name.replace("__i", "__", 1) if name.startswith("__") else name.removesuffix("_")
-    packet = getattr(getattr(torch.ops, op.namespace), name, None)
-    for overload in packet.overloads() if packet else ():
-        pure = getattr(packet, overload)
-        if not pure._schema.is_mutable and [str(a.type) for a in pure._schema.arguments] == wanted:
-            return pure, written
-    raise _no_lowering(str(op))

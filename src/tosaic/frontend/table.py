@@ -25,6 +25,7 @@ from tosaic.errors import InvalidInput
 from tosaic.frontend.values import KINDS, converted, kind_of
 from tosaic.ir import DType, Node, TensorType
 
+Arguments = dict[str, Any]
 Built = Node | Iterable[Node] | None
 Builder = Callable[..., Built]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -86,15 +87,13 @@ def name_of(op: OpOverload) -> str:
     return name.removesuffix("_copy") if copies_view else name
 
 
-def named_arguments(
-    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
+def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
     """Every argument by name, in the schema's order."""
     named = {name: kwargs.get(name, default) for name, default in _defaults(op).items()}
     return named | dict(zip(named, args, strict=False))
 
 
-def build(op: OpOverload, arguments: dict[str, Any], out: TensorType) -> Built:
+def build(op: OpOverload, arguments: Arguments, out: TensorType) -> Built:
     name = name_of(op)
     builder = BUILDERS.get(f"{name}.{op._overloadname}") or BUILDERS.get(name)
     if builder is None:
@@ -107,7 +106,7 @@ def build(op: OpOverload, arguments: dict[str, Any], out: TensorType) -> Built:
     return builder(first, **{key: x for key, x in [*others, ("out", out)] if key in wanted})
 
 
-def _promoted(op: OpOverload, arguments: dict[str, Any], result: DType) -> dict[str, Any]:
+def _promoted(op: OpOverload, arguments: Arguments, result: DType) -> Arguments:
     if op.namespace != "aten":  # Their `dtype` is that of the stored values.
         kind = DType.FLOAT32
     elif arguments.get("dtype") is not None:
@@ -128,7 +127,7 @@ def _kind(x: object) -> DType:
 
 
 @cache
-def _defaults(op: OpOverload) -> dict[str, Any]:
+def _defaults(op: OpOverload) -> Arguments:
     return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 

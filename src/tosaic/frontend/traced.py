@@ -116,6 +116,10 @@ class Traced(Tensor):
         return torch.empty_like(shadow(self), dtype=values.dtype, device="cpu").copy_(values)
 
 
+def is_static(x: Tensor) -> bool:
+    return all(isinstance(n, int) for n in (*x.shape, *x.stride(), x.storage_offset()))
+
+
 def shadow(x: Tensor) -> Tensor:
     """A tensor of the same shape, type and strides, with no data."""
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")

@@ -1,6 +1,5 @@
 """Gets an ExportedProgram with fixed shapes, and leaves the user's model exactly as it was."""
 
-import copy
 import inspect
 import logging
 import os
@@ -10,10 +9,8 @@ import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, suppress
-from functools import partial
 from io import StringIO
 from pathlib import Path
-from types import MethodType, NoneType
 from typing import Any
 
 import torch
@@ -21,19 +18,18 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from tosaic.errors import InvalidInput, Obstacle, TosaicWarning, Unsupported
+from tosaic.errors import InvalidInput, Obstacle, Unsupported
 from tosaic.frontend import records
-from tosaic.frontend.interpreter import is_static
 from tosaic.frontend.origins import users_line
+from tosaic.frontend.stand_in import StandIn, copied
+from tosaic.frontend.traced import is_static
 from tosaic.frontend.training import check_mode
 from tosaic.frontend.values import check_loaded
-from tosaic.frontend.watch import restore_twins, watch
+from tosaic.frontend.watch import restore_twins
 from tosaic.ir import Origin
 
-_EXPORTING = threading.RLock()
-"""Exporting and loading swap PyTorch's global state while they run."""
-_CONTAINERS = (nn.Module, dict, list, set, tuple, MethodType, partial)
-_RESULTS = (Tensor, NoneType, int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool)
+TRACING = threading.RLock()
+"""Exporting, loading and dispatch modes all swap PyTorch's global state while they run."""
 _SAVE = "save the model with torch.export.save(torch.export.export(model, inputs), 'model.pt2')"
 
 
@@ -55,6 +51,11 @@ def load_exported(path: str | os.PathLike[str]) -> ExportedProgram:
 
 
 def trace(model: nn.Module | ExportedProgram, example_inputs: Any = None) -> ExportedProgram:
+    if (default := torch.get_default_dtype()) is not torch.float32:
+        raise InvalidInput(
+            f"PyTorch's default type has been set to {default}, and tosaic computes in float32",
+            "call torch.set_default_dtype(torch.float32) after making the model",
+        )
     if isinstance(model, ExportedProgram):
         return model if example_inputs is None else _specialised(model, example_inputs)
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
@@ -69,7 +70,8 @@ def trace(model: nn.Module | ExportedProgram, example_inputs: Any = None) -> Exp
         )
     for name, weight in model.named_parameters():
         check_loaded(name, weight)
-    exported = _export(_stand_in(model), *_arguments(model, example_inputs))
+    with TRACING:
+        exported = _export(copied(model), *_arguments(model, example_inputs))
     check_mode(model, exported)
     return exported
 
@@ -110,26 +112,13 @@ def _specialised(exported: ExportedProgram, example_inputs: Any) -> ExportedProg
     return exported
 
 
-def _stand_in(model: nn.Module) -> nn.Module:
-    """A copy of the module tree in evaluation mode, which shares every tensor with the model."""
-    attributes = [x for module in model.modules() for x in vars(module).values()]
-    shared = [x for x in pytree.tree_leaves(attributes) if not isinstance(x, _CONTAINERS)]
-    twin = copy.deepcopy(model, {id(x): x for x in shared})
-    for module in twin.modules():
-        module.training = False  # An overridden train() might write to the shared weights.
-    return twin
-
-
 def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
     """`model` is our own copy."""
-    model.register_forward_pre_hook(lambda _, inputs: records.closed(inputs), prepend=True)
-    dropped: set[str] = set()
-    model.register_forward_hook(lambda _, __, results: _plain(records.opened(results), dropped))
-    watch(model)
+    stand_in = StandIn(model)
     token = records.exporting.set(True)
     try:
         # Export would take one tensor given twice for one input.
-        inputs = pytree.tree_map_only(Tensor, _copied, records.opened((args, kwargs)))
+        inputs = pytree.tree_map_only(Tensor, _own, records.opened((args, kwargs)))
         with hushed():
             exported = torch.export.export(model, *inputs, strict=False)
     except Unsupported:
@@ -139,28 +128,11 @@ def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     finally:
         records.exporting.reset(token)
     restore_twins(exported.graph_module)
-    for kind in sorted(dropped):
-        warnings.warn(
-            f"the model's {kind} result is not a tensor or a container that PyTorch knows, and is "
-            "left out; to keep the tensors in it, return them in a tuple, a dict or a dataclass",
-            TosaicWarning,
-            stacklevel=1,
-        )
+    stand_in.warn_of_losses(exported)
     return exported
 
 
-def _plain(results: Any, dropped: set[str]) -> Any:
-    """The results, with None for each opaque object, such as a language model's cache."""
-
-    def is_opaque(x: object) -> bool:
-        return not isinstance(x, _RESULTS)
-
-    opaque = {type(x).__name__ for x in pytree.tree_leaves(results) if is_opaque(x)}
-    dropped |= opaque
-    return pytree.tree_map_only(is_opaque, lambda _: None, results) if opaque else results
-
-
-def _copied(x: Tensor) -> Tensor:
+def _own(x: Tensor) -> Tensor:
     return x.detach().clone(memory_format=torch.contiguous_format)
 
 
@@ -184,9 +156,9 @@ def _explained(error: Exception, model: nn.Module) -> Obstacle:
 
 @contextmanager
 def hushed() -> Iterator[None]:
-    """PyTorch logs a failure at length before it raises it, and warns about its own RNNs."""
-    with _EXPORTING, warnings.catch_warnings(), redirect_stderr(StringIO()):
-        warnings.filterwarnings("ignore", message=".*_flat_weights")
+    """PyTorch logs a failure at length before it raises it, and warns of harmless assignments."""
+    with TRACING, warnings.catch_warnings(), redirect_stderr(StringIO()):
+        warnings.filterwarnings("ignore", message=".*assigned during export")
         level = logging.root.manager.disable
         logging.disable(logging.CRITICAL)
         try:

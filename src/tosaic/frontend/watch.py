@@ -5,11 +5,10 @@ it meets a twin operator that only states the shapes, and the real one is put ba
 """
 
 from collections.abc import Sequence
-from functools import wraps
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from tosaic.frontend import limits
@@ -33,7 +32,9 @@ def _twin(name: str) -> Any:
 _TWINS = {getattr(torch, name): _twin(name) for name in ("gru", "lstm", "rnn_relu", "rnn_tanh")}
 
 
-class _Watch(TorchFunctionMode):
+class Watch(TorchFunctionMode):
+    """Entered inside `forward`, it sees the model's calls before export does."""
+
     calls = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -46,18 +47,6 @@ class _Watch(TorchFunctionMode):
         self.calls += isinstance(result, Tensor)
         limits.check_operators(self.calls)
         return result
-
-
-def watch(model: nn.Module) -> None:
-    """Takes effect inside `forward`, where it sees the model's calls before export does."""
-    forward = model.forward
-
-    @wraps(forward)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        with _Watch():  # type: ignore[no-untyped-call]
-            return forward(*args, **kwargs)
-
-    model.forward = watched
 
 
 def restore_twins(module: fx.GraphModule) -> None:

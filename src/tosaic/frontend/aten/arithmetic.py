@@ -185,6 +185,14 @@ def _on_truths(x: Node, result: Node) -> Node | None:
     return result if x.dtype is DType.BOOL else None
 
 
+@builds("bitwise_and __and__")
+def bitwise_and(x: Node, other: Operand, out: TensorType) -> Node | None:
+    """Keeping an integer's lowest bits leaves a remainder."""
+    if isinstance(other, int) and out.dtype is DType.INT32 and other > 0 == other & (other + 1):
+        return _remainder(x, other + 1, out, "floor")
+    return _on_truths(x, minimum(x, other))
+
+
 def _shifted(x: Operand, count: Operand, left: bool) -> Node | None:
     x, count = _nodes(x, count, DType.INT32)
     if count.value is None or not 0 <= count.value.min() <= count.value.max() <= 30:
@@ -226,7 +234,6 @@ define({
     "logical_or": lambda x, other: maximum(_truth(x), _truth(other)),
     "logical_xor": lambda x, other: _differ(_truth(x), _truth(other)),
     "bitwise_not": lambda x: logical_not(x) if x.dtype is DType.BOOL else ops.sub(-1, x),
-    "bitwise_and __and__": lambda x, other: _on_truths(x, minimum(x, other)),
     "bitwise_or __or__": lambda x, other: _on_truths(x, maximum(x, other)),
     "bitwise_left_shift __lshift__": lambda x, other: _shifted(x, other, left=True),
     "bitwise_right_shift __rshift__": lambda x, other: _shifted(x, other, left=False),
