@@ -4,11 +4,13 @@ By default each row meets float32 and three of the integer settings. `pytest -m 
 the rest of the cross product.
 """
 
+import re
 from zlib import crc32
 
 import pytest
 import torch
 from operator_cases import CASES, prepared
+from operator_table import PAGE, TARGETS
 from support import run_on_reference_model, sqnr_db, tensors
 
 import tosaic
@@ -72,3 +74,13 @@ def test_quantised(name, target, precision):
     simulated = stacked(program.run(*sample) for sample in samples)
     assert all(map(torch.equal, actual, simulated))
     assert_close(stacked(expected), actual, case.int8_db if precision == "int8" else case.int16_db)
+
+
+def test_the_manual_claims_what_these_tests_show():
+    rows = re.findall(
+        r"^\| (.+?) \| ((?:(?:yes|\*\*no\*\*) \| ?)+)$", PAGE.read_text("utf-8"), re.M
+    )
+    assert rows
+    for name, cells in rows:
+        refused = [CASES[name].is_refused_on(target) for target in TARGETS.values()]
+        assert ["no" in cell for cell in cells.split("|")[:-1]] == refused, name
