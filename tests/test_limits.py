@@ -159,9 +159,9 @@ def broadcast_and_reshaped():
 
 
 def rescaled_for_two_readers():
-    y = tosa.Reshape((1, 2, 4, 4))(rescale(given(I8, 1, 1, 1, 32), I8, 0.7))
-    wide = (rescale(x, I32) for x in (y, given(I8, 1, 2, 4, 4), y, given(I8, 1, 2, 4, 4)))
-    return [rescale(ADD(next(wide), next(wide)), I8, 0.4) for _ in range(2)]
+    y = tosa.Reshape((1, 8, 4, 8))(rescale(given(I8, 16, 16), I8, 0.7))
+    seven = constant([[[[7]]]], I8)
+    return [rescale(op(rescale(y, I32), rescale(seven, I32)), I8, 0.5) for op in (ADD, tosa.Mul())]
 
 
 def pooled(x):

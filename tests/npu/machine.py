@@ -143,7 +143,8 @@ class Machine:
     def conv(self, _):
         x = self.windows(self["IFM_DEPTH"]).data
         weights = self.weights((self.shape[2], *x.shape[3:], x.shape[2]), depthwise=False)
-        self.finish(np.tensordot(x, weights, ([3, 4, 2], [1, 2, 3])))
+        total = np.tensordot(x.astype(float), weights.astype(float), ([3, 4, 2], [1, 2, 3]))
+        self.finish(total.astype(np.int64))  # 53 bits hold every sum.
 
     def depthwise(self, _):
         x = self.windows(self.shape[2]).data

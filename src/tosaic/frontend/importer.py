@@ -1,5 +1,6 @@
 """An exported program's inputs, weights, state and results, as one semantic graph."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, is_dataclass
 from typing import Any
@@ -144,14 +145,11 @@ def _check_finite(spec: InputSpec, value: Tensor) -> None:
     """Masks hold −inf, and a bound written in the code may be either infinity."""
     if not value.is_floating_point() or not value.numel():
         return
-    low, high = value.float().aminmax()
-    infinite = {
-        InputKind.PARAMETER: low.isinf() or high.isinf(),
-        InputKind.BUFFER: high == torch.inf,
-    }
-    if high.isnan() or infinite.get(spec.kind, False):
+    low, high = map(float, value.float().aminmax())
+    infinite = {InputKind.PARAMETER: math.inf in (-low, high), InputKind.BUFFER: high == math.inf}
+    if math.isnan(high) or infinite.get(spec.kind, False):
         raise InvalidInput(
-            f"{spec.target} holds {'NaN' if high.isnan() else 'infinity'}",
+            f"{spec.target} holds {'NaN' if math.isnan(high) else 'infinity'}",
             "load a checkpoint from before training diverged, or repair it with torch.nan_to_num",
         )
 

@@ -172,7 +172,7 @@ class Interpreter(TorchDispatchMode):
 
         base = shadow(source)
         shadows = apply(base)
-        aliased = [torch._C._is_alias_of(x, base) for x in shadows]
+        aliased = [torch._C._is_alias_of(x, base) for x in shadows]  # type: ignore[attr-defined]
         if source.is_being_filled and isinstance(like, Tensor) and aliased[0]:
             return Traced.unread(like, view(0))  # It may well be the next part to be written.
         like = self._compute(op, named, like)

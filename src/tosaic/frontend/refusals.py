@@ -39,7 +39,7 @@ class Refused(Op):
 
 def check_meaning(op: OpOverload, named: Arguments, like: Tensor) -> None:
     """Refuses what depends on more than the operands' values: chance, widths or storage."""
-    name, first = table.name_of(op), next(iter(named.values()), None)
+    name, first = table.name_of(op), next(iter(named.values()), like)
     if is_random(op):
         raise unsupported(
             f"{op} draws random numbers, and a compiled program is deterministic",

@@ -69,7 +69,7 @@ class StandIn:
 
     def _watched(self, args: Any, kwargs: Any) -> Any:
         before = {path: getattr(*place) for path, place in self._attributes.items()}
-        with Watch():  # type: ignore[no-untyped-call]
+        with Watch():
             results = self._forward(*args, **kwargs)
         after = {path: getattr(*place, None) for path, place in self._attributes.items()}
         self._reassigned |= {path for path in before if before[path] is not after[path]}

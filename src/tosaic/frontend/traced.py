@@ -16,6 +16,7 @@ from tosaic.frontend.values import as_node, kind_of
 from tosaic.ir import Node, TensorType
 
 Content = Node | Tensor
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,9 +31,8 @@ class Traced(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, like: Tensor, content: Content, view: View | None = None) -> "Traced":
-        return Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device="cpu"
-        )
+        layout = like.shape, like.stride(), like.storage_offset()
+        return Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=_CPU)
 
     def __init__(self, like: Tensor, content: Content, view: View | None = None) -> None:
         self._content, self._view = content, view
@@ -41,7 +41,7 @@ class Traced(Tensor):
         self._writes: int = self._owner._writes if view else 0
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("a traced tensor has no values outside the interpreter")
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
@@ -100,7 +100,8 @@ class Traced(Tensor):
     def _merged(self) -> Content:
         """All the writes at once, so that a loop that fills a tensor is one concatenation."""
         parts, written = zip(*self._unmerged, strict=True)
-        values, sources = [self._content, *written], None
+        values: list[Any] = [self._content, *written]
+        sources = None
         if any(isinstance(x, Node) for x in values):
             values = numbered(sources := list(map(as_node, values)))
         whole = self._laid_out(values[0])

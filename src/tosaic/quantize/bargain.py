@@ -25,7 +25,7 @@ _FLASH = 0.2
 _SRAM = 0.3
 """What a share of each memory costs, beside the same share of the cycles."""
 _FEW_CYCLES = 16_000
-_SMALL_SRAM = 4096
+_SMALL_SRAM = 8192
 """In a program far smaller than these, no share of it is worth much."""
 
 _WIDENING_RATE = 10.0
@@ -36,8 +36,7 @@ _RESCUE = 0.3
 _BAD_WEIGHTS = 1e-3
 """By default, a layer gets 16-bit weights only if its own hold the model under 30 dB."""
 _GOOD_ENOUGH = 1e-6
-_USELESS = 1e-2
-"""By default, decibels past 60 are worth nothing, and those under 20 are worth most."""
+"""By default, nothing is spent to get past 60 dB."""
 
 _COARSENING_RATE = 4.5
 """By default, weights may add this many percent of noise to save 1% of cost."""
@@ -149,11 +148,11 @@ class Market:
     def _worth_taking(self, offers: list[_Offer], total: float) -> int:
         """How many of the best offers to take. Each one taken makes the rest matter more."""
         spans, width = lifetimes(self._graph), self._width()
-        live = np.zeros(len(self._graph.nodes))
+        live = np.full(len(self._graph.nodes), _SMALL_SRAM)
         for node, span in spans.items():
             live[span] += node.size * width(node)
-        peak = first_peak = max(live.max(initial=0), _SMALL_SRAM)
-        scores, noise, cost = [_harm(total)], total, 0.0
+        peak = first_peak = live.max(initial=1)
+        scores, noise, cost = [0.0], total, 0.0
         for offer in offers:
             for node, extra in (pair for pair in offer.growth if pair[0] in spans):
                 live[spans[node]] += node.size * extra
@@ -161,8 +160,9 @@ class Market:
             noise, cost = max(noise - offer.relief, 1e-4 * total), cost + offer.cost
             spent = math.log1p(cost) + _SRAM * math.log(peak / first_peak)
             allowed = cost <= _PETTY_COST or noise <= _RESCUE * total
-            scores.append(_harm(noise) + _WIDENING_RATE * spent if allowed else math.inf)
-        return scores.index(min(scores))
+            gained = math.log(max(total, _GOOD_ENOUGH) / max(noise, _GOOD_ENOUGH))
+            scores.append(gained - _WIDENING_RATE * spent if allowed else -math.inf)
+        return scores.index(max(scores))
 
     def _coarsened(
         self, layers: list[Layer], width: Width, noise: float, discount: float
@@ -182,7 +182,3 @@ class Market:
                 steps[layer] = min(max(full * math.sqrt(ratio), coarsest), full)
                 added += layer.full_noise * ((full / steps[layer]) ** 2 - 1) / max(discount, 1)
         return {x: float(f"{n:.2g}") for x, n in steps.items() if n < x.full_rms_steps}
-
-
-def _harm(noise: float) -> float:
-    return math.log(max(noise, _GOOD_ENOUGH)) + min(noise, 1.0) / _USELESS
