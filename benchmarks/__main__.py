@@ -26,6 +26,7 @@ def parser() -> argparse.ArgumentParser:
     measure.add_argument("compiler", choices=COMPILERS)
     measure.add_argument("models", nargs="*", default=[], help="default: all")
     commands.add_parser("scaling", parents=[running], help="time tosaic at ten times the size")
+    commands.add_parser("pretrained", parents=[running], help="measure accuracy on real models")
     commands.add_parser("report", parents=[files], help="rewrite the docs' tables and chart")
     return top
 
@@ -41,8 +42,8 @@ def main() -> int:
         case "measure":
             python = options.python or python_for(COMPILERS[options.compiler].tool)
             return run(python, "measure", options.results, options.compiler, *options.models)
-        case "scaling":
-            return run(options.python or python_for("tosaic"), "scaling", options.results)
+        case "scaling" | "pretrained":
+            return run(options.python or python_for("tosaic"), options.command, options.results)
         case _:
             report.write(options.results, ROOT / "docs" / "benchmarks.md")
             return 0

@@ -11,7 +11,7 @@ VELA = "ethos-u-vela==5.2.0"
 
 # The arguments of each `pip install`, in order.
 INSTALLS = {
-    "tosaic": [[*MODEL_PACKAGES, VELA, "--editable", str(ROOT)]],
+    "tosaic": [[*MODEL_PACKAGES, VELA, "transformers", "--editable", str(ROOT)]],
     "executorch": [
         [*MODEL_PACKAGES, "executorch[ethos-u]==1.5.1", "numpy==2.1.3"],
         ["--no-deps", VELA],  # In place of the older one that ExecuTorch pins.

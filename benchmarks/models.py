@@ -43,7 +43,7 @@ def noise(*shape: int) -> list[Tensor]:
     return list(torch.randn(CALIBRATION_SAMPLES + UNSEEN_SAMPLES, 1, *shape))
 
 
-def photographs(side: int) -> list[Tensor]:
+def photographs(side: int, count: int = CALIBRATION_SAMPLES + UNSEEN_SAMPLES) -> list[Tensor]:
     """Random crops of the photographs that scikit-image ships, normalised as for ImageNet."""
     sources = [skimage.data.astronaut(), skimage.data.cat(), skimage.data.coffee()]
     crop = v2.Compose(
@@ -55,7 +55,6 @@ def photographs(side: int) -> list[Tensor]:
             v2.ToPureTensor(),
         ]
     )
-    count = CALIBRATION_SAMPLES + UNSEEN_SAMPLES
     return [crop(sources[i % len(sources)])[None].contiguous() for i in range(count)]
 
 

@@ -33,6 +33,7 @@ def write(folder: Path, page: Path) -> None:
         "accuracy": by_case(suite, lambda r: f"{r['sqnr_db']:.1f}"),
         "compile-time": by_case(suite, lambda r: f"{r['compile_cpu_seconds']:.1f}"),
         "scaling": scaling(results.read(folder, "scaling")),
+        "pretrained": pretrained(results.read(folder, "pretrained")),
         "acceptance": summary(acceptance),
     }
     text = page.read_text(encoding="utf-8")
@@ -109,3 +110,11 @@ def scaling(rows: Rows) -> str:
         (few, many), (short, long) = row["sizes"], row["cpu_seconds"]
         lines.append([*key, f"{few} → {many}", f"{short:.2f} → {long:.2f}", f"{long / short:.1f}×"])
     return table(["What grows", "NPU", "Size", "CPU seconds", "Ratio"], lines, labels=2)
+
+
+def pretrained(rows: Rows) -> str:
+    lines = [
+        [*case.split(": "), f"{row['cycles']:,}", f"{row['sqnr_db']:.1f}", row["agreement"]]
+        for (case, _), row in rows.items()
+    ]
+    return table(["Model", "Options", "Cycles", "SQNR", "Agreement"], lines, labels=2)

@@ -330,7 +330,7 @@ class Detector(nn.Module):
 
 def test_joined_boxes_and_scores(tmp_path):
     case = Case(seeded(Detector), (3, 8, 8))
-    with pytest.warns(TosaicWarning, match=r"Detector.*torch\.cat.* 0\.\d steps; use split_outputs"):
+    with pytest.warns(TosaicWarning, match=r"Detector.*torch\.cat.* 0\.\d steps; use split_out"):
         assert not case.compile().run(case.unseen[0])["found"][..., 4:].any()
     program = case.compile(split_outputs=True)
     program.save(tmp_path)

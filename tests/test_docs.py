@@ -44,8 +44,11 @@ def test_page_runs(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    links = re.findall(r"\]\(([^):#]+)[#)]", prose)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for name, anchor in re.findall(r"\]\(([^):#]*)#?([\w-]*)\)", prose):
+        assert (path := page.parent / (name or page.name)).exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8").lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
 @pytest.mark.parametrize("command", ["compile", "check", "run", "export", "targets"])
