@@ -109,7 +109,7 @@ UNEQUALISABLE = {
 @pytest.mark.parametrize("name", UNEQUALISABLE)
 def test_gains_stop_where_they_would_change_the_function(name):
     model = seeded(Uneven, UNEQUALISABLE[name])
-    nn.init.constant_(model.last.weight, 0.5)[:, ::3] *= -0.7
+    model.last.weight.data.fill_(0.5)[:, ::3] *= -0.7
     case = Case(model, (4, 8, 8))
     assert case.db(case.compile(precision="int16")) > 35
 
@@ -310,7 +310,7 @@ def test_a_floor_on_the_users_own_metric():
     def metric(program):
         return -(run_all(program, x) - case.model(x)).abs().mean()
 
-    floor = metric(case.compile()).item() * 0.75
+    floor = metric(case.compile()).item() * 0.88  # The ports alone make over half the noise.
     program = case.compile(metric=metric, min_metric=floor)
     assert metric(program) >= floor
     assert program.outputs[0].dtype == "int8"
@@ -353,6 +353,13 @@ def test_warnings_name_the_layer():
 
     with pytest.warns(TosaicWarning, match=r"the input input saturates: \d+%"):
         deep().compile(ports={"input": tosaic.PortType("int8", 0.008)})
+
+
+def test_a_loss_that_rounding_does_not_explain_is_still_reported(tmp_path):
+    deep().compile().save(tmp_path)
+    louder = [8 * x for x in deep().seen]
+    with pytest.warns(TosaicWarning, match=r"loses much of output, which measures \d\.\d dB"):
+        tosaic.compile(deep().exported, target=PLAIN, recipe=tmp_path, calibration=louder)
 
 
 def test_nan_names_the_layer():

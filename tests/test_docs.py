@@ -45,7 +45,8 @@ def test_page_runs(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     for name, anchor in re.findall(r"\]\(([^):#]*)#?([\w-]*)\)", prose):
-        assert (path := page.parent / (name or page.name)).exists(), name
+        path = page.parent / (name or page.name)
+        assert path.exists(), name
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8").lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]

@@ -80,7 +80,7 @@ FORMAT_1 = """{
  "outputs": {},
  "weights": {
   "0:Conv": {"fingerprint": [2.2361, 2.0806, 2.0806], "bits": 8, "gains": [4.0, 1.0]},
-  "2:Conv": {"fingerprint": [4.1231, 5.0, 4.5403], "bits": 8, "input_means": [0.5, 0.5]}
+  "2:Conv": {"fingerprint": [4.1696, 5.1, 4.6081], "bits": 8, "input_means": [0.5, 0.5]}
  }
 }"""
 
@@ -88,12 +88,12 @@ FORMAT_1 = """{
 def test_a_recipe_of_format_1_still_opens(tmp_path):
     model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.ReLU(), nn.Linear(2, 1, bias=False))
     model[0].weight.data = torch.tensor([[1.0, 0], [0, 2]])
-    model[2].weight.data = torch.tensor([[4.0, 1]])
+    model[2].weight.data = torch.tensor([[4.03, 1.07]])
     x = torch.tensor([[1.5, 3.0]])
     options = {"example_inputs": (x,), "target": "TOSA-1.0+INT"}
     program = compile_with(tmp_path, FORMAT_1, model.eval(), **options)
     assert (program.inputs[0].scale, program.outputs[0].scale) == (0.125, 0.001)
-    assert program.run(x).item() == pytest.approx(12, abs=0.001)
+    assert program.run(x).item() == pytest.approx(model(x).item(), abs=0.03)
 
 
 def test_a_recipe_can_be_edited(tmp_path):

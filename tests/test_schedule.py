@@ -125,6 +125,13 @@ def test_size_takes_less_sram_than_speed(block, usual):
     assert block[2](optimize="size").report.sram_bytes < 0.75 * usual.sram_bytes
 
 
+def test_a_budget_gives_up_forms_that_hold_a_tensor_whole():
+    def thin():
+        return nn.Sequential(nn.Conv2d(3, 32, 3, 1, 1), nn.ReLU(), nn.Conv2d(32, 8, 3, 2, 1))
+
+    assert compiler(thin, (1, 3, 64, 64))[2](sram="48KiB").report.sram_bytes <= 48 * 1024
+
+
 def test_a_budget_is_met_faster_than_the_smallest_program(block, usual):
     smallest = block[2](optimize="size").report
     budget = (smallest.sram_bytes + usual.sram_bytes) // 2

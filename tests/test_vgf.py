@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 import torch
 from compiled import Convolutions, camera, ear
-from handmade import awkward, noise, program_of
+from handmade import awkward, noise
 
 from tosaic import BackendError, tosa
-from tosaic.ir import DType, Graph, Input, TensorType
 from tosaic.program import load
 
 pytest.importorskip("model_converter")
@@ -102,9 +101,9 @@ def test_emulation_matches_the_simulator(tmp_path, name):
         )
 
 
-def test_a_failure_of_the_converter_is_explained(tmp_path):
-    x = Input("x", TensorType((4,), DType.INT8))()
-    program = program_of(Graph((x,), (tosa.Slice((3,), (9,))(x),)), "vgf")
+def test_a_failure_of_the_converter_is_explained(tmp_path, monkeypatch):
+    program = awkward("vgf")
+    monkeypatch.setattr(tosa, "serialize", lambda graph: b"no flatbuffer")
     with pytest.raises(BackendError, match="model converter died"):
         program.export(tmp_path / "model.vgf")
     assert not list(tmp_path.iterdir())

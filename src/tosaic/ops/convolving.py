@@ -67,7 +67,8 @@ class Kernel:
             x = reshaped(x, (1, x.shape[0], *x.shape[2:]))  # A batch of signals is an image.
             kernel = replace(self, window=replace(self.window, stride=(1, self.window.stride[1])))
         if isinstance(npu := b.target, EthosU):
-            options = {form: kernel._cycles(b, npu, x, form) for form in kernel._forms(npu, x)}
+            forms = kernel._forms(npu, x, b.striped)
+            options = {form: kernel._cycles(b, npu, x, form) for form in forms}
             key = (x.shape, x.dtype, self.weight.shape, kernel.window, is_port(x), b.shares_input)
             form = b.choose(key, options)
         if form.staged:
@@ -96,10 +97,15 @@ class Kernel:
             kernel = replace(self, window=replace(self.window, pad=pad))
             yield kernel, reshaped(rows, (batch, rows.shape[1], *x.shape[2:]))
 
-    def _forms(self, npu: EthosU, x: Node) -> Iterator[_Form]:
+    def _forms(self, npu: EthosU, x: Node, striped: bool) -> Iterator[_Form]:
+        """Stripes cannot pass through a reshape, a slice or a join."""
+        stretched = self._unread_columns(x) if self.window.dilation[1] == 1 else 0
+        if striped and not (is_port(x) or isinstance(x.op, tosa.Reshape)):
+            yield _Form(zeros=stretched)
+            return
         outputs, _, _, inputs = self.weight.shape
         height, width = self.window.counts(x.shape, self.weight.shape[1:3])
-        folds, room = [0], self._leaves_room(npu, x)
+        folds, room = [0], not striped and self._leaves_room(npu, x)
         if min(outputs, x.shape[3]) < costs.FULL_DEPTH and (self.pointwise or not self.depthwise):
             for pixels in (1, 2, 4, 8, 16) if room else (1,):
                 packed = pixels * self.window.stride[1]
@@ -113,8 +119,8 @@ class Kernel:
             yield from [_Form(zeros=1)] * (inputs <= _THIN_INPUT)
         if not self.depthwise and self.weight.numel() >= _BAND_BYTES and outputs % 32 == 0:
             yield _Form(group=outputs // 2)  # Seldom faster, but it changes what Vela buffers.
-        if self._unread_columns(x) and self.window.dilation[1] == 1:
-            yield _Form(zeros=self._unread_columns(x))
+        if stretched:
+            yield _Form(zeros=stretched)
 
     def _leaves_room(self, npu: EthosU, x: Node) -> bool:
         pixels = math.prod(self.window.counts(x.shape, self.weight.shape[1:3]))

@@ -30,6 +30,8 @@ class Lowering:
     target: Target
     forced: Mapping[Hashable, int] = field(default_factory=dict)
     """For a choice, the rank of the option to take instead of the cost model's best."""
+    striped: bool = False
+    """Whether stripes must be able to pass from layer to layer, which a reshape would prevent."""
     offered: dict[Hashable, Choice] = field(default_factory=dict)
     shared: dict[Hashable, Any] = field(default_factory=dict)
     shares_input: bool = False

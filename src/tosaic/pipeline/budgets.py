@@ -25,9 +25,11 @@ def plan_within_budgets(trials: Trials) -> Choice:
             planner, usual = thorough, careful
 
     plan = usual
-    if options.sram and usual.widened and not estimate(usual):
-        settings = replace(settings, spare_sram=True)
-        plan = planner.plan(settings)
+    if options.sram and usual.widened:
+        lean = planner.plan(sparing := replace(settings, spare_sram=True))
+        wide, narrow = estimate(usual), estimate(lean)
+        if not wide or (narrow and narrow.cycles < wide.cycles and _loss_db(usual, lean) < 1):
+            plan, settings = lean, sparing
     if budget := options.flash:
         plans: dict[float, Plan] = {0: plan}
 
@@ -42,10 +44,14 @@ def plan_within_budgets(trials: Trials) -> Choice:
 
     if plan.recipe == usual.recipe:
         return Choice(plan)
-    loss = 10 * math.log10((plan.total_noise + 1e-30) / (usual.total_noise + 1e-30))
+    loss = _loss_db(usual, plan)
     message = f"fitting the memory budget took fewer bits, which costs about {loss:.1f} dB of SQNR"
     return (
         Choice(plan, (), (message,))
         if loss >= 1
         else Choice(plan, ("Fitting the memory budget took fewer bits, and under 1 dB.",))
     )
+
+
+def _loss_db(before: Plan, after: Plan) -> float:
+    return 10 * math.log10((after.total_noise + 1e-30) / (before.total_noise + 1e-30))

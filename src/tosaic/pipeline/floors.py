@@ -49,7 +49,8 @@ class FloorSearch:
         usual = planner.plan(options.settings)
         if self._clears(usual):
             return Choice(usual, (f"{self._goal()} is met without widening any layer.",))
-        planner = Planner(self._taught, options.target, thorough=True, cautious=True)
+        cautious = options.min_sqnr_db is not None  # A metric has its own data to judge clipping.
+        planner = Planner(self._taught, options.target, thorough=True, cautious=cautious)
         ports_suffice = usual.port_noise <= _PORT_SHARE * 10 ** (-max(self._floor_db, 0) / 10)
         for widen_ports in (False, True) if ports_suffice else (True,):
             if plan := self._cheapest(planner, widen_ports):

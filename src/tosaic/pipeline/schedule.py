@@ -5,7 +5,7 @@ import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal, get_args
 
 from tosaic.backends.vela import DoesNotFit, NpuProgram, compile_for_npu
 from tosaic.errors import GoalNotMet
@@ -25,13 +25,16 @@ _SECOND_THOUGHTS = 8
 _WORKERS = 4
 _LAYERS_NAMED = 3
 
+_Style = Literal["whole", "tiled", "striped"]
+"""Tensors are held whole, or groups of channels pass through several layers, or rows may."""
+
 
 @dataclass(frozen=True)
 class _Attempt:
     strategy: str
     sram: int | None
     """The limit that Vela is given."""
-    tiled: bool
+    style: _Style
     forced: Mapping[Hashable, int] = field(default_factory=dict)
 
 
@@ -53,19 +56,19 @@ class _Search:
     """Asks Vela about lowerings. What it tries never depends on timing, so neither do the bytes."""
 
     def __init__(self, graph: Graph, npu: EthosU, options: Options) -> None:
-        self._graphs, self._npu, self._options = (graph, tile_channels(graph)), npu, options
+        self._graph, self._tiled = graph, tile_channels(graph)
+        self._npu, self._options = npu, options
         self._sram = options.sram or npu.arena_cache_size
-        self._choices: dict[bool, dict[Hashable, Choice]] = {}
+        self._choices: dict[_Style, dict[Hashable, Choice]] = {}
         self._shared: dict[Hashable, Any] = {}
         self._results: list[_Result] = []
 
     def best(self) -> Built:
         # Given a limit, or asked for size, Vela works in stripes, which tiling would prevent.
         roomy = self._options.optimize == "speed" and self._sram is None
-        first = _Attempt(self._options.optimize, self._sram, tiled=roomy)
+        first = _Attempt(self._options.optimize, self._sram, "tiled" if roomy else "whole")
         self._try([first])
-        if self._options.sram or self._options.effort == "max" or first.strategy == "size":
-            self._try([replace(first, tiled=not roomy)] * (self._graphs[0] is not self._graphs[1]))
+        self._try(attempt for attempt in self._rivals(first) if attempt != first)
         for attempt in self._ways_to_fit(first):
             if any(map(self._fits, self._results)):
                 break
@@ -78,23 +81,35 @@ class _Search:
             raise self._shortfall(winner)
         return winner.built
 
+    def _rivals(self, first: _Attempt) -> Iterator[_Attempt]:
+        options = self._options
+        styles: list[_Style] = [first.style] if self._tiled is self._graph else ["whole", "tiled"]
+        if options.sram or options.optimize == "size":
+            for style in (*styles, "striped"):
+                yield replace(first, style=style)
+                if options.optimize == "speed":  # Asked for size, Vela is sometimes faster too.
+                    yield _Attempt("size", None, style)
+        elif options.effort == "max":
+            yield from (replace(first, style=style) for style in styles)
+
     def _ways_to_fit(self, first: _Attempt) -> Iterator[_Attempt]:
         """Vela fills its SRAM to the brim, and then sometimes fails to place what it planned."""
         if self._sram is None:
             return
         if not self._options.sram:  # Then Vela's own defaults should take the TOSA file too.
-            close = [key for key, c in self._choices[False].items() if c.regret(1) < 0.15]
+            close = [key for key, c in self._choices[first.style].items() if c.regret(1) < 0.15]
             for keys in (
                 (close[-len(close) // 2 :], close[::2], close[1::2], close) if close else ()
             ):
                 yield replace(first, forced=dict.fromkeys(keys, 1))
         yield from (replace(first, sram=int(self._sram * share)) for share in (0.97, 0.85))
-        yield from (_Attempt("size", None, tiled) for tiled in (False, True))
+        if not self._options.sram:
+            yield from (_Attempt("size", None, style) for style in get_args(_Style))
 
     def _tune(self) -> None:
         """One run tries every choice's next option at once, since Vela reports on each layer."""
         start = self._winner()
-        choices = self._choices[start.attempt.tiled]
+        choices = self._choices[start.attempt.style]
         most = max((len(choice.cycles) for choice in choices.values()), default=0)
         sweeps = [
             {key: rank for key, choice in choices.items() if rank < len(choice.cycles)}
@@ -141,9 +156,9 @@ class _Search:
         return results
 
     def _ask_vela(self, attempt: _Attempt) -> _Result | None:
-        b = Lowering(self._npu, attempt.forced, shared=self._shared)
-        lowered = lower(self._graphs[attempt.tiled], b)
-        self._choices.setdefault(attempt.tiled, b.offered)
+        b = Lowering(self._npu, attempt.forced, attempt.style == "striped", shared=self._shared)
+        lowered = lower(self._tiled if attempt.style == "tiled" else self._graph, b)
+        self._choices.setdefault(attempt.style, b.offered)
         tosa = serialize(lowered)
         try:
             npu = compile_for_npu(tosa, self._npu, optimize=attempt.strategy, sram=attempt.sram)

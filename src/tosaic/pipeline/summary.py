@@ -40,7 +40,7 @@ def summarise(typed: Typed, built: Built, options: Options, sqnr_db: dict[str, f
         precision=precision,
         sqnr_db=sqnr_db,
         layers=tuple(layers.values()),
-        warnings=diagnosis.warnings,
+        warnings=diagnosis.all_warnings(sqnr_db),
         notes=diagnosis.notes,
     )
     if not (built.npu and isinstance(options.target, EthosU)):

@@ -82,7 +82,9 @@ class Market:
         care_db = settings.care_db
         total = sum(noises.values()) + sum(layer.full_noise for layer in self._layers)
         offers = self._offers(noises, care_db)
-        count, discount = self._worth_taking(offers, total), 10 ** (-care_db / 10)
+        # With the ports on offer too, widening everything would always look like a rescue.
+        count = 0 if settings.widen_ports else self._worth_taking(offers, total)
+        discount = 10 ** (-care_db / 10)
         left = max(total - sum(offer.relief for offer in offers[:count]), 1e-4 * total)
         if care_db > 0:
             price = _COARSENING_RATE * left * discount

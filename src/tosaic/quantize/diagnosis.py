@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -34,6 +35,17 @@ class Diagnosis:
     modules: dict[str, Finding] = field(default_factory=dict)
     """By the module's path."""
     notes: tuple[str, ...] = ()
+
+    def all_warnings(self, measured_db: Mapping[str, float]) -> tuple[str, ...]:
+        """Predictions know only of rounding, so a loss that they miss must not pass in silence."""
+        poor = {name: db for name, db in measured_db.items() if db < _POOR_DB}
+        if self.warnings or not poor:
+            return self.warnings
+        name = min(poor, key=poor.__getitem__)
+        return (
+            f"quantisation loses much of {name}, which measures {poor[name]:.1f} dB; "
+            "set min_sqnr_db, or see in the report at which layer the SQNR falls",
+        )
 
 
 def diagnose(statistics: Statistics, plan: Plan, applied: Applied) -> Diagnosis:

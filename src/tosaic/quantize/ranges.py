@@ -165,6 +165,9 @@ class Ranges:
 
     def _responsive(self, table: Node, dtype: DType) -> Span:
         x, y = self._curve(table)
+        y = y.clamp(
+            *self._resolved(table)
+        )  # Beside a pole's full height, all else would look flat.
         met, y = y[_KNOTS:], y[:_KNOTS]
         bits = 16 if table.origin.wide else dtype.bits
         tolerance = (met.max() - met.min()) / 2**bits / 3

@@ -25,7 +25,7 @@ _NEAR_ZERO = 0.01
 
 @builds("sqrt")
 def sqrt(x: Node) -> Node:
-    return mul(x, rsqrt(Clamp(TINY)(x)))
+    return mul(x, rsqrt(add(x, TINY)))
 
 
 @builds("sign sgn")
