@@ -103,11 +103,14 @@ def measure(folder: Path, name: str, task: Task) -> None:
     record("int16", precision="int16")
 
 
-def main(folder: Path) -> None:
-    for name, make in {"ResNet-18": resnet18, "MiniLM": minilm, "DistilBERT": distilbert}.items():
+TASKS = {"resnet18": resnet18, "minilm": minilm, "distilbert": distilbert}
+
+
+def main(folder: Path, names: list[str]) -> None:
+    for name in names or TASKS:
         torch.manual_seed(0)
-        measure(folder, name, make())
+        measure(folder, name, TASKS[name]())
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])

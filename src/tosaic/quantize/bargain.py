@@ -36,7 +36,8 @@ _RESCUE = 0.3
 _BAD_WEIGHTS = 1e-3
 """By default, a layer gets 16-bit weights only if its own hold the model under 30 dB."""
 _GOOD_ENOUGH = 1e-6
-"""By default, nothing is spent to get past 60 dB."""
+_USELESS = 1e-2
+"""By default, decibels past 60 are worth nothing, and those under 20 are worth most."""
 
 _COARSENING_RATE = 4.5
 """By default, weights may add this many percent of noise to save 1% of cost."""
@@ -162,7 +163,7 @@ class Market:
             noise, cost = max(noise - offer.relief, 1e-4 * total), cost + offer.cost
             spent = math.log1p(cost) + _SRAM * math.log(peak / first_peak)
             allowed = cost <= _PETTY_COST or noise <= _RESCUE * total
-            gained = math.log(max(total, _GOOD_ENOUGH) / max(noise, _GOOD_ENOUGH))
+            gained = _harm(total) - _harm(noise)
             scores.append(gained - _WIDENING_RATE * spent if allowed else -math.inf)
         return scores.index(max(scores))
 
@@ -184,3 +185,7 @@ class Market:
                 steps[layer] = min(max(full * math.sqrt(ratio), coarsest), full)
                 added += layer.full_noise * ((full / steps[layer]) ** 2 - 1) / max(discount, 1)
         return {x: float(f"{n:.2g}") for x, n in steps.items() if n < x.full_rms_steps}
+
+
+def _harm(noise: float) -> float:
+    return math.log(max(noise, _GOOD_ENOUGH)) + min(max(noise, _USELESS), 1.0) / _USELESS

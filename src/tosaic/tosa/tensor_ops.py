@@ -15,6 +15,8 @@ Edges = tuple[int, int, int, int]
 """Top, bottom, left, right."""
 
 _FEATURES = (DType.INT8, DType.INT16, DType.FLOAT32)
+_CACHED_WEIGHTS = 1 << 17
+"""So many are widened at a time, which keeps the copy in the processor's cache."""
 
 
 def _window_counts(x: TensorType, span: Pair, stride: Pair, pad: Edges) -> Pair:
@@ -66,8 +68,10 @@ class Conv2d(_Convolution):
 
     def evaluate(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         image = _padded(x.double() - self.input_zp, self.pad).permute(0, 3, 1, 2)
-        kernel = (weight.double() - self.weight_zp).permute(0, 3, 1, 2)
-        total = F.conv2d(image, kernel, None, self.stride, 0, self.dilation)
+        blocks = weight.split(max(_CACHED_WEIGHTS // weight[0].numel(), 64))
+        kernels = (block.double().sub_(self.weight_zp).permute(0, 3, 1, 2) for block in blocks)
+        parts = [F.conv2d(image, kernel, None, self.stride, 0, self.dilation) for kernel in kernels]
+        total = torch.cat(parts, 1)
         return _summed(total.permute(0, 2, 3, 1) + bias, x)
 
 
