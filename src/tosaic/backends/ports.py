@@ -72,7 +72,7 @@ class Port:
 
     @property
     def _feed(self) -> Feed | None:
-        return self.camera and Feed(self.camera, self.name, self.shape, self.model_dtype)
+        return Feed(self.camera, self.name, self.shape, self.model_dtype) if self.camera else None
 
     def _checked(self, tensor: Tensor | NDArray[Any]) -> NDArray[Any]:
         if isinstance(tensor, Tensor):

@@ -48,9 +48,9 @@ def port_types(flags: Sequence[str]) -> dict[str, PortType]:
         if not name:
             cause = f"--port {flag} is not NAME=TYPE[,SCALE[,ZERO]]"
             raise InvalidInput(cause, "write it as in --port output=uint8,0.004,0")
-        found[name] = PortType(dtype, *values)  # type: ignore[arg-type]
+        found[name] = PortType(dtype, *values)
     return found
 
 
 def fed(slot: Slot, camera: Camera | None) -> Slot:
-    return replace(slot, feed=camera and Feed(camera, slot.name, slot.shape, slot.dtype))
+    return replace(slot, feed=Feed(camera, slot.name, slot.shape, slot.dtype)) if camera else slot

@@ -34,7 +34,7 @@ def give_types(boundary: Boundary, calibration: Iterable[Any] | None, options: O
     graph = quantize.keep_weight_scales(boundary.arranged.graph)
     stream, state_count = boundary.samples(calibration), len(boundary.imported.state)
     if options.target.floating or options.recipe:
-        held = [] if calibration is None else [next(stream)]
+        held: list[Sample] = [] if calibration is None else [next(stream)]
         recipe = _read_recipe(Path(options.recipe), options) if options.recipe else None
         graph = quantize.apply(graph, recipe).graph if recipe else graph
         return Typed(boundary.stored(graph), held, recipe)

@@ -122,7 +122,7 @@ def _ports(
     )
 
 
-def _quantisation(node: Node, dtype: torch.dtype) -> tuple[float, int] | tuple[None, None]:
+def _quantisation(node: Node, dtype: torch.dtype) -> tuple[float | None, int | None]:
     if node.dtype is DType.FLOAT32 or not dtype.is_floating_point:
         return None, None
     return node.type.scale, node.type.zero_point

@@ -1,7 +1,7 @@
 """Each part of a program as entries of the manifest and files beside it, and back."""
 
 import json
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ def write_signature(signature: Signature, files: Files) -> dict[str, Any]:
 
 
 def read_port(entry: dict[str, Any]) -> Port:
-    return Port(**_tupled(entry) | {"camera": entry["camera"] and Camera(**entry["camera"])})
+    return replace(Port(**_tupled(entry)), camera=entry["camera"] and Camera(**entry["camera"]))
 
 
 def read_signature(saved: SavedFolder) -> Signature:

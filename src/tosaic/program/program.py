@@ -22,7 +22,10 @@ from tosaic.tosa import deserialize, simulate
 
 
 class Program:
-    """What `tosaic.compile` and `tosaic.load` return."""
+    """What `tosaic.compile` and `tosaic.load` return.
+
+    Only the members that docs/api.md lists are public.
+    """
 
     def __init__(
         self,

@@ -147,7 +147,7 @@ def _quantised(
     if before is not None:
         weight, means = weight / along_inputs(conv, before), means * before
     after = torch.ones(len(weight)) if after is None else after
-    parts = []
+    parts: list[Conv] = []
     for _ in range(2 if plan.bits == 16 else 1):
         steps = Rows(weight).steps(plan.bits, plan.rms_steps)
         per_row = steps.clamp(min=1e-30)[:, None, None, None]

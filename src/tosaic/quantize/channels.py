@@ -115,7 +115,7 @@ class _Tracer:
                 carriers = [y for y in node.inputs if y in self.labels and y.shape[-1] == depth]
                 carrier = max(carriers, key=lambda y: y.size, default=None)
                 self.fix(*(y for y in node.inputs if y is not carrier))
-                return carrier and self._of(carrier)
+                return self._of(carrier) if carrier else None
         return self._of(x) if _commutes(node) else None
 
 

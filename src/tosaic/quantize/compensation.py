@@ -37,7 +37,7 @@ class Compensation:
 
         def remains(damping: float) -> Tensor:
             feedback = _feedback(first, damping)
-            return ((feedback @ second) * feedback).sum(1)
+            return torch.sum((feedback @ second) * feedback, 1)
 
         trials = {damping: remains(damping) for damping in _DAMPINGS}
         best = min(trials, key=lambda damping: trials[damping].sum().item())
@@ -70,4 +70,4 @@ def _feedback(products: Tensor, damping: float) -> Tensor:
     lower = torch.linalg.cholesky(damped.flip(0, 1))
     identity = torch.eye(len(products), dtype=products.dtype)
     inverse = torch.linalg.solve_triangular(lower, identity, upper=False)
-    return (inverse * lower.diagonal()[:, None]).flip(0, 1)
+    return torch.flip(inverse * lower.diagonal()[:, None], (0, 1))

@@ -107,7 +107,8 @@ def _weights_entry(weights: Weights) -> dict[str, Any]:
 
 
 def _read_weights(entry: dict[str, Any]) -> Weights:
-    return Weights(**{key: tuple(x) if isinstance(x, list) else x for key, x in entry.items()})
+    lists: dict[str, Any] = {key: tuple(x) for key, x in entry.items() if isinstance(x, list)}
+    return Weights(**entry | lists)
 
 
 def names(graph: Graph) -> dict[Node, str]:

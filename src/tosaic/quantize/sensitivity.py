@@ -144,7 +144,7 @@ class _Prober:
         squares = slope.square().sum((1, 2))
         alike = torch.stack([_neighbours(slope, axis) for axis in (1, 2)])
         sums = [squares.sum(1), self._peaks[conv] @ squares, alike]
-        before = self._sums.get(conv, [0, 0, 0])
+        before = self._sums.get(conv, [torch.zeros(())] * 3)
         self._sums[conv] = [a + b for a, b in zip(sums, before, strict=True)]
         depth = slope.shape[3]
         if half is not None and 1 < depth <= MAX_CHANNELS:

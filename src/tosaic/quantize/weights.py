@@ -49,7 +49,8 @@ class Rows:
             return torch.minimum(self.peaks, 3.5 * self.rms).maximum(self.peaks / 2) / top
         if rms_steps is None:
             return self.peaks / top
-        return self.peaks / (rms_steps * self.peaks / self.rms).nan_to_num(1).round().clamp(1, top)
+        peak_steps = (self.peaks * rms_steps).div(self.rms)
+        return self.peaks / peak_steps.nan_to_num(1).round().clamp(1, top)
 
 
 def rounded(
