@@ -179,6 +179,8 @@ FAMILIES = {
         "conv2d and batch norm": layer(conv_and_norm, x=IMAGE),
         "conv2d, computed weights": row(F.conv2d, IMAGE, (2, 4, 3, 3)),
         "conv1d, batch": layer(nn.Conv1d, 3, 8, 3, 2, x=(4, 3, 17)),
+        "conv2d, dilation 5 and 4": layer(nn.Conv2d, 3, 8, 3, 1, (7, 2), (5, 4), x=(1, 3, 13, 11)),
+        "conv2d, dilation past the image": layer(nn.Conv2d, 4, 4, 3, 1, 12, 12, x=(1, 4, 6, 14)),
         "conv1d, dilation 4": layer(nn.Conv1d, 4, 4, 3, 1, 4, 4, x=(1, 4, 30)),
         "conv1d, kernel 400 at stride 160": layer(nn.Conv1d, 1, 8, 400, 160, x=(1, 1, 1000)),
         "conv1d, 70,000 samples": layer(nn.Conv1d, 1, 2, 3, x=(1, 1, 70_000)),

@@ -60,6 +60,8 @@ FORMS = {
     "one channel": (lambda: nn.Conv2d(1, 4, (4, 5), (2, 1), 2), (1, 1, 13, 16)),
     "expansion": (lambda: nn.Sequential(nn.Tanh(), nn.Conv2d(16, 48, 1)), (1, 16, 10, 12)),
     "unread column": (lambda: nn.Sequential(nn.Tanh(), nn.Conv2d(16, 16, 1, 2)), (1, 16, 8, 8)),
+    "dilated": (lambda: nn.Conv2d(3, 8, 3, 1, (7, 2), (5, 4)), (1, 3, 13, 11)),
+    "dilated, depthwise": (lambda: nn.Conv2d(8, 8, 3, 1, 5, 4, groups=8), (1, 8, 9, 13)),
     "global mean": (lambda: nn.AdaptiveAvgPool2d(1), (1, 48, 10, 9)),
     "wide pool": (lambda: nn.MaxPool2d(5, 2, 2), (1, 8, 11, 12)),
 }

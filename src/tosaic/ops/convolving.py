@@ -10,13 +10,16 @@ from torch.nn import functional as F
 
 from tosaic import tosa
 from tosaic.ir import DType, Node, TensorType, constant
+from tosaic.ops.dilation import packed_columns, undilated
 from tosaic.ops.kernel import POINTWISE, Window, as_image, fold_width
 from tosaic.ops.lowering import Lowering, copied, is_port, joined, rescale, reshaped, sliced
 from tosaic.ops.port_types import FROM_UNSIGNED
-from tosaic.targets import EthosU, costs
+from tosaic.targets import EthosU, costs, limits
 from tosaic.tosa.op import accumulator
 
 _BAND_BYTES = 1 << 15
+_GATHERING = 128
+"""Copying what each tap reads costs about as much as so many phases × output channels."""
 _THIN_INPUT = 32
 """Up to this depth, the multipliers wait for the output unit, so a second tap costs nothing."""
 
@@ -67,6 +70,8 @@ class Kernel:
             x = reshaped(x, (1, x.shape[0], *x.shape[2:]))  # A batch of signals is an image.
             kernel = replace(self, window=replace(self.window, stride=(1, self.window.stride[1])))
         if isinstance(npu := b.target, EthosU):
+            if kernel._sheds_dilation(b, x):
+                return kernel._undilated(b, out, x)
             forms = kernel._forms(npu, x, b.striped)
             options = {form: kernel._cycles(b, npu, x, form) for form in forms}
             key = (x.shape, x.dtype, self.weight.shape, kernel.window, is_port(x), b.shares_input)
@@ -75,6 +80,30 @@ class Kernel:
             bands = (band._apply(b, out, rows, form) for band, rows in kernel._staged_bands(x))
             return reshaped(joined(list(bands), 1), out.shape)
         return reshaped(kernel._apply(b, out, x, form), out.shape)
+
+    def _sheds_dilation(self, b: Lowering, x: Node) -> bool:
+        down, across = (rate if rate > limits.MAX_DILATION else 1 for rate in self.window.dilation)
+        if self.depthwise:
+            growth = across if self.window.stride[1] == 1 else 1
+        else:
+            growth = math.prod(self.weight.shape[1:3]) if down * across > 1 else 1
+        if growth == 1 or growth * x.shape[3] > limits.MAX_SIDE or b.striped:
+            return False
+        options = {False: down * across * len(self.weight), True: _GATHERING}
+        return b.choose(("dilation", x.shape, self.weight.shape, self.window), options)
+
+    def _undilated(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        (batch, *_), depth = x.shape, len(self.weight)
+        height, width = self.window.counts(x.shape, self.weight.shape[1:3])
+        rearranged = packed_columns if self.depthwise else undilated
+        x, weight, window = rearranged(x, self.weight, self.window)
+        scales, bias = (each.repeat(len(weight) // depth) for each in (self.scales, self.bias))
+        kernel = replace(self, weight=weight, scales=scales, bias=bias, window=window)
+        shape = (batch, *window.counts(x.shape, weight.shape[1:3]), len(weight))
+        y = kernel.convolve(b, out.shaped(shape), x)
+        rows = height if self.depthwise else y.size // (batch * width * depth)
+        y = reshaped(y, (batch, rows, y.size // (batch * rows * depth), depth))
+        return reshaped(sliced(sliced(y, 1, 0, height), 2, 0, width), out.shape)
 
     def _apply(self, b: Lowering, out: TensorType, x: Node, form: _Form) -> Node:
         kernel, x = self._reshaped(x, form)

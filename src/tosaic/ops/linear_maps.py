@@ -122,19 +122,34 @@ def convolution(
             image, weight.flatten(1, 2), bias, stride[1:], padding[1:], dilation[1:], groups
         )
         return move_axis(reshape(y, (-1, len(starts), *y.shape[1:])), 1, 2)
-    edges = [*padding[0], *padding[1]]
+    edges: list[int] = []
     for i in (0, 1):  # A window must touch the image, so other padding is explicit.
+        weight, wanted = _live_taps(weight, 2 + i, x.shape[2 + i], padding[i], dilation[i])
         span = (weight.shape[2 + i] - 1) * dilation[i] + 1
         most = span - 1 if x.shape[2 + i] >= dilation[i] else 0  # Taps can straddle a thin image.
-        kept = [min(max(n, 0), most) for n in padding[i]]
-        x = pad(x, 2 + i, padding[i][0] - kept[0], padding[i][1] - kept[1])
-        edges[2 * i : 2 * i + 2] = kept
+        kept = [min(max(n, 0), most) for n in wanted]
+        x = pad(x, 2 + i, wanted[0] - kept[0], wanted[1] - kept[1])
+        edges += kept
     rates = [rate if taps > 1 else 1 for rate, taps in zip(dilation, weight.shape[2:], strict=True)]
     window = Window(
         (stride[0], stride[1]), (edges[0], edges[1], edges[2], edges[3]), (rates[0], rates[1])
     )
     y = _grouped(move_axis(x, 1, -1), weight.permute(0, 2, 3, 1).contiguous(), bias, window, groups)
     return move_axis(y, -1, 1)
+
+
+def _live_taps(
+    weight: Tensor, axis: int, size: int, padding: tuple[int, int], rate: int
+) -> tuple[Tensor, tuple[int, int]]:
+    """Drops the outer taps that only ever meet padding, and that padding with them."""
+    taps, (before, after) = weight.shape[axis], padding
+    last = max(-(-(before + size) // rate), 1)
+    first = taps - max(-(-(after + size) // rate), 1)
+    first, last = max(first, 0), min(last, taps)
+    if first >= last:
+        return weight, padding
+    trimmed = before - first * rate, after - (taps - last) * rate
+    return weight.narrow(axis, first, last - first), trimmed
 
 
 def _grouped(x: Node, weight: Tensor, bias: Tensor, window: Window, groups: int) -> Node:

@@ -13,7 +13,7 @@ MAX_SIDE = 65536
 MAX_STRIDE = 3
 """Past this, Vela issues one operation for every output pixel."""
 MAX_DILATION = 2
-"""Past this, Vela fills the kernel with zeros and multiplies them."""
+"""Past this, Vela runs a convolution for each phase, and each reads the weights again."""
 MAX_KERNEL_HEIGHT = 64
 MAX_KERNEL_AREA = 4096
 """Ethos-U's weight decoder holds no taller and no larger kernel."""
