@@ -181,6 +181,7 @@ FAMILIES = {
         "conv1d, batch": layer(nn.Conv1d, 3, 8, 3, 2, x=(4, 3, 17)),
         "conv2d, dilation 5 and 4": layer(nn.Conv2d, 3, 8, 3, 1, (7, 2), (5, 4), x=(1, 3, 13, 11)),
         "conv2d, dilation past the image": layer(nn.Conv2d, 4, 4, 3, 1, 12, 12, x=(1, 4, 6, 14)),
+        "conv2d, thin 1 × 1 at stride 2": layer(nn.Conv2d, 3, 48, 1, 2, x=(1, 3, 96, 96)),
         "conv1d, dilation 4": layer(nn.Conv1d, 4, 4, 3, 1, 4, 4, x=(1, 4, 30)),
         "conv1d, kernel 400 at stride 160": layer(nn.Conv1d, 1, 8, 400, 160, x=(1, 1, 1000)),
         "conv1d, 70,000 samples": layer(nn.Conv1d, 1, 2, 3, x=(1, 1, 70_000)),

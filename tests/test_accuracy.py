@@ -14,6 +14,8 @@ from torch.nn import functional as F
 
 import tosaic
 from tosaic import GoalNotMet, InvalidInput, TosaicWarning
+from tosaic.ops import Window
+from tosaic.ops.correlation import correlate
 
 PLAIN = "TOSA-1.0+INT"
 """Nothing is widened or coarsened for this target, so it shows what 8 bits alone can do."""
@@ -360,6 +362,14 @@ def test_a_loss_that_rounding_does_not_explain_is_still_reported(tmp_path):
     louder = [8 * x for x in deep().seen]
     with pytest.warns(TosaicWarning, match=r"loses much of output, which measures \d\.\d dB"):
         tosaic.compile(deep().exported, target=PLAIN, recipe=tmp_path, calibration=louder)
+
+
+@pytest.mark.parametrize("depthwise", [False, True])
+def test_a_convolutions_slopes_are_its_derivatives(depthwise):
+    window = Window(stride=(2, 3), pad=(1, 2, 3, 0), dilation=(1, 2))
+    shapes = (2, 6, 9, 3), (3, 3, 2, 1 if depthwise else 3), (3,)
+    operands = [randn(*shape).double().requires_grad_() for shape in shapes]
+    assert torch.autograd.gradcheck(lambda *given: correlate(*given, window, depthwise), operands)
 
 
 def test_nan_names_the_layer():

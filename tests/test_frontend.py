@@ -262,6 +262,13 @@ def test_check_lists_the_obstacles_of_every_stage():
     assert lines[U55] == sorted([*lines[U85], "steps = tokens // lengths", "x = self.words(steps)"])
 
 
+def test_a_scattered_selection_is_refused_before_vela_sees_it():
+    order = torch.randperm(20_000, generator=torch.Generator().manual_seed(0))
+    model = as_module(lambda x: x[order])
+    (obstacle,) = tosaic.check(model, (torch.randn(20_000),), target="ethos-u55-128")
+    assert "separate runs" in obstacle.cause
+
+
 def test_too_many_steps_are_refused_before_any_is_traced():
     steps = torch.zeros(1_000_000, 1, 2)
     assert "2,000,000 recurrent steps" in refusal(nn.GRU(2, 2, 2), steps).cause

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from torch import Tensor
-from torch.nn import functional as F
 
 from tosaic.ir import Node, Shape
 from tosaic.ops.lowering import sliced
@@ -78,15 +77,3 @@ def as_image(shape: Shape) -> Shape:
     if max(width, count // width) > limits.MAX_SIDE:
         width = max(n for n in range(1, limits.MAX_SIDE + 1) if count % n == 0)
     return (1, count // width, width, depth)
-
-
-def correlate(x: Tensor, weight: Tensor, bias: Tensor, window: Window, depthwise: bool) -> Tensor:
-    """The float meaning, for x[N, H, W, C] and weight[O, H, W, I]."""
-    top, bottom, left, right = window.pad
-    image, padding = x.permute(0, 3, 1, 2), (top, left)
-    if (top, left) != (bottom, right):
-        image, padding = F.pad(image, (left, right, top, bottom)), (0, 0)
-    groups = weight.shape[0] if depthwise else 1
-    kernel = weight.permute(0, 3, 1, 2)
-    result = F.conv2d(image, kernel, bias, window.stride, padding, window.dilation, groups)
-    return result.permute(0, 2, 3, 1)

@@ -10,7 +10,8 @@ from torch.nn import functional as F
 
 from tosaic.ir import DType, Node, TensorType
 from tosaic.ops.convolving import Kernel
-from tosaic.ops.kernel import POINTWISE, Window, correlate
+from tosaic.ops.correlation import correlate
+from tosaic.ops.kernel import POINTWISE, Window
 from tosaic.ops.lowering import Lowering
 from tosaic.ops.movement import concat, move_axis, narrow, pad, permute, reshape, take
 from tosaic.ops.op import SemanticOp

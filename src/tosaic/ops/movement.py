@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tosaic import tosa
-from tosaic.ir import DType, Node, Quant, Shape, TensorType, constant, with_axis
+from tosaic.ir import DType, Node, Quant, Shape, TensorType, constant, unsupported, with_axis
 from tosaic.ops.convolving import Kernel
 from tosaic.ops.lowering import Lowering, convert, joined, reshaped, sliced
 from tosaic.ops.op import AlongAxis, Pointwise, SemanticOp
@@ -92,6 +92,12 @@ class Take(AlongAxis):
         if len(cuts) > 4 and not b.target.family:
             positions = constant(torch.tensor(indices).expand(outer, -1), DType.INT32)
             return reshaped(tosa.Gather()(reshaped(x, (outer, size, inner)), positions), out.shape)
+        if len(cuts) > limits.MAX_RUNS:
+            raise unsupported(
+                f"this picks {len(cuts):,} separate runs of elements, each of which is a copy of "
+                f"its own on an NPU, and the limit is {limits.MAX_RUNS:,}",
+                "index one axis at a time, or do this outside the model",
+            )
         runs = [(indices[a], indices[z - 1] + 1) for a, z in pairwise([*cuts, len(indices)])]
         return joined([sliced(x, axis, *run) for run in runs], axis)
 

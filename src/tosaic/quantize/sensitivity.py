@@ -173,8 +173,7 @@ class _Prober:
 
 
 def _leaf(x: Tensor) -> Tensor:
-    x = x.clone() if x.is_inference() else x.detach()
-    return x.flatten().view(x.shape).requires_grad_()  # Odd strides upset a convolution's slope.
+    return (x.clone() if x.is_inference() else x.detach()).requires_grad_()
 
 
 def _neighbours(slope: Tensor, axis: int) -> Tensor:

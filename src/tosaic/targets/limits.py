@@ -21,6 +21,8 @@ MAX_PAD = 127
 """Ethos-U's registers hold the padding in 7 bits, and Vela drops the rest without a word."""
 MAX_ONE_HOT = 1 << 20
 """A look-up by one-hot vectors holds them all at once, and no microcontroller has room for more."""
+MAX_RUNS = 4096
+"""Of elements in one selection. Each is an operation, and Vela's time grows as their square."""
 _MAX_SELECTED_DEPTH = 1024
 _U55_UPSCALES = (2, 4, 8)
 

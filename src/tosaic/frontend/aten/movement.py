@@ -6,6 +6,7 @@ from itertools import accumulate
 import torch
 
 from tosaic import ops
+from tosaic.frontend.rearrange import numbered, rearranged
 from tosaic.frontend.table import REARRANGEMENTS, builds, define
 from tosaic.frontend.training import warn_if_training
 from tosaic.frontend.values import converted
@@ -13,12 +14,31 @@ from tosaic.ir import DType, Node, TensorType, constant, with_axis
 
 REARRANGEMENTS.update(
     """
-    as_strided as_strided_scatter block_diag diag_embed diagonal diagonal_scatter flip gather im2col
+    as_strided as_strided_scatter block_diag diag_embed diagonal diagonal_scatter flip gather
     index index_copy index_select masked_scatter masked_select pad reflection_pad1d reflection_pad2d
     reflection_pad3d repeat_interleave replication_pad1d replication_pad2d replication_pad3d roll
     select_scatter slice_scatter take take_along_dim unfold
     """.split()  # noqa: SIM905
 )
+
+
+@builds("im2col")
+def patches(
+    x: Node,
+    kernel_size: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
+) -> Node:
+    """Once the image is padded, rows and columns move independently."""
+    for axis, amount in enumerate(padding, x.rank - 2):
+        x = ops.pad(x, axis, amount, amount)
+    positions = torch.ops.aten.im2col(
+        numbered([x])[0].double(), kernel_size, dilation, [0, 0], stride
+    )
+    taps = positions.long().unflatten(-2, (-1, *kernel_size))
+    columns = (x.shape[-1] - dilation[1] * (kernel_size[1] - 1) - 1) // stride[1] + 1
+    return ops.reshape(rearranged([x], taps.unflatten(-1, (-1, columns))), positions.shape)
 
 
 @builds("transpose")
