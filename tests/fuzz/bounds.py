@@ -70,6 +70,9 @@ def enclose(graph, inputs, rounding, means=None):
     for node in graph.nodes:
         if node.value is not None:
             values[node] = Interval.of(node.value)
+            if rounding is Rounding.FLOAT and node.dtype is DType.FLOAT32 and node.size > 1:
+                largest = node.value.nan_to_num(0, 0, 0).abs().max()
+                values[node] = values[node].widened(largest * 2**-21)  # It may be a folded sum.
             continue
         if not node.inputs:
             exact = (

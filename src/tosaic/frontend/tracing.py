@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import re
 import threading
 import traceback
 import warnings
@@ -144,7 +145,7 @@ def _explained(error: Exception, model: nn.Module) -> Obstacle:
         if id(module) in names:
             origin = Origin(((names[id(module)], type(module).__name__),))
     source = users_line("".join(traceback.format_tb(error.__traceback__)))
-    if "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
+    if re.search("DataDependent|Unbacked|data-dependent", f"{type(error).__name__} {error}"):
         cause = "a branch, a loop or a size here depends on the data, and an NPU's program is fixed"
         fix = "compute both sides and choose with torch.where, or do this step outside the model"
     else:
