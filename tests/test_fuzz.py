@@ -72,6 +72,7 @@ FOUND = {
     "a comparison of a concatenation": (U55, "x = real(1, 8); y = torch.cat([x, -x], 1) >= 0.5"),
     "a 16-bit gather by product": (U55_16, "x = real(2, 5, 3); i = ints(2, 2, 3, high=4); y = x.gather(1, i)"),
     "a reshaped input, returned and multiplied": (U85, "x = real(2, 4, 3, 3); m = real(5, 3); y = m @ x; z = x.unsqueeze(3); return z, y"),
+    "equal weights for two kinds of convolution": (U85, "x = real(1, 3, 1, 1); y = (x @ fixed(0, 3, 1, 5)).logsumexp((1, 2, 3))[[0, 0, 0]]"),
     "a position in float": (FLOAT, "x = real(3, 4, 5); y = x.argmax(1)"),
     "ports of rank 7": (FLOAT, "x = real(2, 1, 2, 1, 2, 2, 3); y = x.permute(6, 2, 0, 1, 3, 5, 4) * 2"),
 }

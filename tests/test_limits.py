@@ -164,6 +164,17 @@ def rescaled_for_two_readers():
     return [rescale(op(rescale(y, I32), rescale(seven, I32)), I8, 0.5) for op in (ADD, tosa.Mul())]
 
 
+def looked_up(x, function):
+    entries = constant((20_000 * function(torch.linspace(-1, 1, 513))).round(), I16)
+    return rescale(tosa.Table()(x, entries), I16, 2**-7)
+
+
+def chained_tables():
+    operands = looked_up(given(I16, 1, 4, 2, 8), torch.relu), given(I16, 1, 4, 2, 8)
+    total = ADD(*(rescale(x, I32, 2**14) for x in operands))
+    return looked_up(rescale(total, I16, 2**-15), torch.tanh)
+
+
 def pooled(x):
     return tosa.MaxPool2d((2, 2), (1, 1), (0, 0, 0, 0))(x)
 
@@ -177,6 +188,9 @@ FAULTS = {
     "widening after a pool": (U85, rescale(pooled(given(I8, 1, 4, 4, 8)), I16, 128)),
     "unequal 16-bit scales for the adder": (U55, added(I16, 2**13, 2**12)),
     "reducing a slice of lower rank": (U55, tosa.Reduce("REDUCE_MAX", 2)(tosa.Reshape((1, 1, 9, 4))(second_half(given(I8, 2, 9, 4), 0)))),
+    "reducing a slice": (U55, tosa.Reduce("REDUCE_MAX", 3)(second_half(given(I8, 2, 16, 1, 4), 0))),
+    "reducing into a concatenation": (U55, tosa.Concat(3)(given(I8, 1, 1, 5, 4), tosa.Reduce("REDUCE_MAX", 1)(given(I8, 1, 8, 5, 8)))),
+    "two 16-bit tables in a chain": (U85, chained_tables()),
     "padding a batch of slices": (U85, convolve(second_half(given(I8, 2, 6, 4, 8), 1), (3, 3), (1, 1, 1, 1))),
     "broadcasting what another reader reshapes": (U55, *broadcast_and_reshaped()),
     "a RESCALE, reshaped for two readers": (U85, *rescaled_for_two_readers()),

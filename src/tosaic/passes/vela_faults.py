@@ -10,11 +10,15 @@ import torch
 
 from tosaic import tosa
 from tosaic.ir import DType, Graph, Node, Shape, constant, located, rebuild
+from tosaic.ops.kernel import as_image
 from tosaic.ops.lowering import copied, reshaped, unscaled
 from tosaic.targets import Target, limits
 
 _Windowed = tosa.Conv2d | tosa.DepthwiseConv2d | tosa.MaxPool2d
 _InParts = tosa.Slice | tosa.Concat
+_Reducing = tosa.Reduce | tosa.ArgMax
+_CHAINED = 3
+"""So many element-wise operations may follow another in one chain on Ethos-U85."""
 
 
 def avoid_vela_faults(graph: Graph, npu: Target) -> Graph:
@@ -22,7 +26,10 @@ def avoid_vela_faults(graph: Graph, npu: Target) -> Graph:
     if limits.is_small_npu(npu):
         graph = _mended(graph, npu, _scale_whole_tensors)
         graph = _mended(graph, npu, _broadcast_a_copy)
+    else:
+        graph = _mended(graph, npu, _one_table_in_a_chain)
     graph = _mended(graph, npu, _rescale_once)
+    graph = _mended(graph, npu, _reduce_into_a_whole_tensor)
     graph = _mended(graph, npu, _copy_slices)
     return Graph(graph.inputs, tuple(_kept(graph, y) for y in graph.outputs))
 
@@ -140,6 +147,41 @@ def _broadcast_a_copy(fusion: _Fusion, old: Node, node: Node) -> Node:
     return node.reading([first, node.inputs[1]])
 
 
+def _one_table_in_a_chain(fusion: _Fusion, old: Node, node: Node) -> Node:
+    """Vela loads all of a chain's tables before it starts, but a 16-bit one fills their memory.
+
+    A pool of one pixel starts a new chain.
+    """
+
+    def clashes(reader: Node, room: int) -> bool:
+        for x in map(_source, reader.inputs):
+            if x.size != old.size or not x.inputs or not fusion.only_reader(x):
+                continue
+            if isinstance(x.op, tosa.Table):
+                if DType.INT32 in (x.dtype, old.dtype):
+                    return True
+                continue
+            takes = isinstance(x.op, tosa.Elementwise | tosa.Mul)
+            passes = takes or isinstance(x.op, tosa.Rescale | tosa.Clamp)
+            if passes and room >= takes and clashes(x, room - takes):
+                return True
+        return False
+
+    if not isinstance(node.op, tosa.Table) or not clashes(old, _CHAINED):
+        return node
+    x, entries = node.inputs
+    image = reshaped(x, as_image(x.shape))
+    return node.reading(
+        [reshaped(tosa.MaxPool2d((1, 1), (1, 1), (0,) * 4)(image), x.shape), entries]
+    )
+
+
+def _reduce_into_a_whole_tensor(fusion: _Fusion, old: Node, node: Node) -> Node:
+    """Vela reshapes a reduction, and then forgets where in a concatenation its result belongs."""
+    joins = any(isinstance(reader.op, tosa.Concat) for reader in fusion.readers(old))
+    return copied(node) if isinstance(node.op, _Reducing) and joins else node
+
+
 def _rescale_once(fusion: _Fusion, old: Node, node: Node) -> Node:
     """Vela repeats a lone RESCALE for each reader, and mixes up the shapes if they reshape it."""
     if not isinstance(node.op, tosa.Rescale) or node.op.output_unsigned:
@@ -167,8 +209,10 @@ def _misreads(reader: Node, part: Node, x: Node) -> bool:
     op = reader.op
     if isinstance(op, tosa.Reshape | tosa.Transpose):
         return False
+    if isinstance(op, _Reducing):  # Vela reshapes these, and then forgets the slice.
+        return part.shape != part.inputs[0].shape or part.rank != x.rank
     if part.rank != x.rank:  # The reader keeps its axis numbers, but gets the slice's rank.
-        numbered = isinstance(op, tosa.Reduce | tosa.ArgMax | tosa.Reverse)
+        numbered = isinstance(op, tosa.Reverse)
         if numbered or max(part.rank, x.rank) > 4 or max(x.shape) > limits.MAX_SIDE:
             return True
     if isinstance(op, _Windowed):  # Where Vela splits the work, it takes a slice for the padding.

@@ -1,6 +1,7 @@
 """A graph of TOSA operators as a TOSA 1.0 file."""
 
 import hashlib
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,30 +20,38 @@ from tosaic.tosa.schema import (
     fields_stored,
     operand_fields,
 )
+from tosaic.tosa.tensor_ops import Conv2d, DepthwiseConv2d, MatMul
+
+_HAS_WEIGHTS = Conv2d | DepthwiseConv2d | MatMul
 
 
 def serialize(graph: Graph) -> bytes:
     """The same graph always gives the same bytes.
 
     The result of `graph.nodes[i]` is named `t{i}`, so that Vela's figures lead back to nodes.
-    Equal constants are stored once, under the first one's name.
+    Equal constants are stored once. But Vela rearranges weights in place, so each kind of operator
+    that has weights gets its own copy.
     """
     file = _File()
-    names: dict[Node, str] = {}
+    names = {node: f"t{index}" for index, node in enumerate(graph.nodes)}
     inputs = set(graph.inputs)
-    for index, node in enumerate(graph.nodes):
-        name = f"t{index}"
-        if isinstance(node.op, Const):
-            name = file.constant(node.op.value.numpy(force=True), FILE_DTYPES[node.dtype], name)
-        elif node in inputs:
+
+    @cache
+    def operand(x: Node, owner: str = "") -> str:
+        if not isinstance(x.op, Const):
+            return names[x]
+        return file.constant(x.op.value.numpy(force=True), FILE_DTYPES[x.dtype], names[x], owner)
+
+    for node, name in names.items():
+        if node in inputs:
             file.block.addInput(file.tensor(node, name))
-        else:
-            file.operator(node, [names[x] for x in node.inputs], name)
-        names[node] = name
+        elif not isinstance(node.op, Const):
+            owner = type(node.op).__name__ if isinstance(node.op, _HAS_WEIGHTS) else ""
+            file.operator(node, [operand(x, owner) for x in node.inputs], name)
 
     returned: set[Node] = set()
     for position, node in enumerate(graph.outputs):
-        name = names[node]
+        name = operand(node)
         if not node.inputs or node in returned:  # Each output needs a buffer of its own.
             name = file.operator(Identity()(node), [name], f"{name}_output{position}")
         returned.add(node)
@@ -62,9 +71,9 @@ class _File:
         self.block.addTensor(name, list(node.shape), FILE_DTYPES[node.dtype])
         return name
 
-    def constant(self, values: NDArray[Any], dtype: Any, name: str) -> str:
-        flat = np.ascontiguousarray(values).reshape(-1)
-        key = (dtype, values.shape, hashlib.sha256(flat.data).digest())
+    def constant(self, values: NDArray[Any], dtype: Any, name: str, owner: str = "") -> str:
+        flat, name = np.ascontiguousarray(values).reshape(-1), name + owner
+        key = (owner, dtype, values.shape, hashlib.sha256(flat.data).digest())
         if key not in self._constants:
             self._constants[key] = name
             self.serializer.addConst(list(values.shape), dtype, flat, name)
