@@ -73,6 +73,7 @@ FOUND = {
     "a 16-bit gather by product": (U55_16, "x = real(2, 5, 3); i = ints(2, 2, 3, high=4); y = x.gather(1, i)"),
     "a reshaped input, returned and multiplied": (U85, "x = real(2, 4, 3, 3); m = real(5, 3); y = m @ x; z = x.unsqueeze(3); return z, y"),
     "equal weights for two kinds of convolution": (U85, "x = real(1, 3, 1, 1); y = (x @ fixed(0, 3, 1, 5)).logsumexp((1, 2, 3))[[0, 0, 0]]"),
+    "small values taken from zero": (U85_16, "x = real(4, 30, scale=0.001); y = 0 - x"),
     "a position in float": (FLOAT, "x = real(3, 4, 5); y = x.argmax(1)"),
     "ports of rank 7": (FLOAT, "x = real(2, 1, 2, 1, 2, 2, 3); y = x.permute(6, 2, 0, 1, 3, 5, 4) * 2"),
 }

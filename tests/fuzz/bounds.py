@@ -88,10 +88,17 @@ def enclose(graph, inputs, rounding, means=None):
             if rounding is Rounding.ANY and isinstance(node.op, ops.Conv):
                 exact = exact.widened(_weight_error(node, operands[0], means[node.inputs[0]]))
         values[node] = exact if rounding is Rounding.FLOAT else _rounded(exact, node.type, rounding)
+        if rounding is Rounding.ANY and _has_pole(node.op):
+            values[node] |= exact  # Its range ends where its operand's steps cannot tell more.
     for y in graph.outputs:
         if y.value is not None and y.dtype is DType.FLOAT32:  # It is stored at 16 bits or more.
             values[y] = values[y].widened(y.value.abs().max() / 32767)
     return [values[y] for y in graph.outputs]
+
+
+def _has_pole(op):
+    poles = ops.Function("RSQRT"), ops.Function("RECIPROCAL")
+    return isinstance(op, ops.Table) and op.function.outputs[0].op in poles
 
 
 def _rounded(x, type, rounding):
@@ -259,7 +266,8 @@ def _lowered(node, operands):
                 types[0].quant != node.type.quant
             )
     widest = 16 if isinstance(op, ops.Sum) else bits
-    exact = op.moves and all(t.quant == node.type.quant for t in types)
+    blends = isinstance(op, ops.Resize) and op.native.mode == "BILINEAR"
+    exact = op.moves and not blends and all(t.quant == node.type.quant for t in types)
     return result.widened(error + result.size * _MULTIPLIER_ERROR[widest] * (not exact))
 
 

@@ -56,8 +56,11 @@ class Lowering:
         result: T = self.shared[key]
         return result
 
-    def operand(self, x: Node, dtype: DType) -> Node:
-        """`x` as it is stored. A real constant is encoded at `dtype`, over its own range."""
+    def operand(self, x: Node, dtype: DType, step: float = 1.0) -> Node:
+        """`x` as it is stored. A real constant is encoded at `dtype`, over its own range.
+
+        Zeros have no range, so they get `step`.
+        """
         if not is_real_constant(x):
             return x
         assert x.value is not None
@@ -69,15 +72,15 @@ class Lowering:
             )
         low, high = min(x.value.min().item(), 0.0), max(x.value.max().item(), 0.0)
         if dtype is DType.INT8:
-            scale = (high - low) / 255 or 1.0
+            scale = (high - low) / 255 or step
             return convert(x, TensorType((), dtype, Quant(scale, round(-low / scale) - 128)))
-        return convert(x, TensorType((), dtype, Quant(max(high, -low) / dtype.max or 1.0)))
+        return convert(x, TensorType((), dtype, Quant(max(high, -low) / dtype.max or step)))
 
     def operands(self, *inputs: Node) -> list[Node]:
         """Each input as it is stored, with constants as wide as the widest other input."""
-        widths = [x.dtype for x in inputs if not is_real_constant(x)]
-        dtype = DType.INT16 if DType.INT16 in widths else DType.INT8
-        return [self.operand(x, dtype) for x in inputs]
+        others = [x.type for x in inputs if not is_real_constant(x)]
+        dtype = DType.INT16 if any(x.dtype is DType.INT16 for x in others) else DType.INT8
+        return [self.operand(x, dtype, others[0].scale if others else 1.0) for x in inputs]
 
     def widen(self, x: Node, scale: float) -> Node:
         """`x` in the type that TOSA's arithmetic takes, with no zero point."""
