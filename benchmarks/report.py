@@ -23,7 +23,7 @@ GENERATED = re.compile(r"(<!-- table: (?P<name>[\w-]+) -->\n).*?(<!-- end -->)",
 
 def write(folder: Path, page: Path) -> None:
     """Fill each `<!-- table: NAME -->` block of `page`, and draw the chart beside it."""
-    suite, acceptance = read(folder), read(folder / "acceptance")
+    suite = read(folder)
     tables = {
         "summary": summary(suite),
         "cycles": by_case(suite, lambda r: f"{r['cycles']:,} ({distance(r):.1f}×)"),
@@ -34,7 +34,8 @@ def write(folder: Path, page: Path) -> None:
         "compile-time": by_case(suite, lambda r: f"{r['compile_cpu_seconds']:.1f}"),
         "scaling": scaling(results.read(folder, "scaling")),
         "pretrained": pretrained(results.read(folder, "pretrained")),
-        "acceptance": summary(acceptance),
+        "acceptance": summary(read(folder / "acceptance")),
+        "acceptance-contiguous": summary(read(folder / "acceptance" / "contiguous")),
     }
     text = page.read_text(encoding="utf-8")
     text = GENERATED.sub(lambda block: block[1] + tables[block["name"]] + block[3], text)

@@ -74,6 +74,7 @@ FOUND = {
     "a reshaped input, returned and multiplied": (U85, "x = real(2, 4, 3, 3); m = real(5, 3); y = m @ x; z = x.unsqueeze(3); return z, y"),
     "equal weights for two kinds of convolution": (U85, "x = real(1, 3, 1, 1); y = (x @ fixed(0, 3, 1, 5)).logsumexp((1, 2, 3))[[0, 0, 0]]"),
     "small values taken from zero": (U85_16, "x = real(4, 30, scale=0.001); y = 0 - x"),
+    "a difference that calibration only saw as zero": (Setup("TOSA-1.0+INT", layout="channels_last"), "v5 = real(3, 8, 1, scale=1.7, offset=-1.1); x6 = ints(3, high=0); v7 = v5.index_select(2, x6); v8 = F.layer_norm(v7, (3,), fixed(1, 3), weight(1, 3))"),
     "a position in float": (FLOAT, "x = real(3, 4, 5); y = x.argmax(1)"),
     "ports of rank 7": (FLOAT, "x = real(2, 1, 2, 1, 2, 2, 3); y = x.permute(6, 2, 0, 1, 3, 5, 4) * 2"),
 }

@@ -1,5 +1,6 @@
 """What every lowering shares: the target, choices among lowerings, and changes of scale."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -120,7 +121,24 @@ def rescale(x: Node, factors: list[float], like: TensorType) -> Node:
     factors = [min(factor, most) for factor in factors]
     multipliers, shifts = split_scale(factors, 16 if x.dtype is DType.INT48 else 32)
     op = tosa.Rescale(like.dtype, multipliers, shifts, x.type.zero_point, like.zero_point)
+    arithmetic = x.dtype is DType.INT32 and isinstance(x.op, tosa.Elementwise | tosa.Mul)
+    if arithmetic and like.dtype.bits <= 16 and _reach(x) >= 1 << min(shifts) - 1:
+        limit = (1 << min(shifts) - 1) - 1  # Far past where the result saturates.
+        for opcode, bound in (("MINIMUM", limit), ("MAXIMUM", -limit)):
+            x = tosa.Elementwise(opcode)(x, constant(torch.full((1,) * x.rank, bound), x.dtype))
     return op(x).typed(like.shaped(x.shape))
+
+
+def _reach(x: Node) -> float:
+    """How far from zero a sum or a product of widened operands can be; 0 if that is unknown."""
+    match x.op:
+        case tosa.Rescale() as op if x.inputs[0].dtype.bits <= 16:
+            most = abs(op.input_zp) - x.inputs[0].dtype.min
+            return most * op.multiplier[0] / (1 << op.shift[0])
+        case tosa.Mul() | tosa.Elementwise("ADD" | "SUB"):
+            reaches = [_reach(y) for y in x.inputs if isinstance(y.op, tosa.Rescale)]
+            return math.prod(reaches) if isinstance(x.op, tosa.Mul) else sum(reaches)
+    return 0.0
 
 
 def at_16_bits(x: Node) -> Node:
