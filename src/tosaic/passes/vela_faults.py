@@ -192,7 +192,7 @@ def _rescale_once(fusion: _Fusion, old: Node, node: Node) -> Node:
     return node if old.inputs[0].dtype.bits > 16 and fusion.joins_source(old) else copied(node)
 
 
-def _copy_slices(_: _Fusion, old: Node, node: Node) -> Node:
+def _copy_slices(fusion: _Fusion, old: Node, node: Node) -> Node:
     """Vela hands a slice to its reader, even across a reshape that only adds leading ones."""
 
     def operand(x: Node) -> Node:
@@ -200,17 +200,20 @@ def _copy_slices(_: _Fusion, old: Node, node: Node) -> Node:
         handed = isinstance(part.op, tosa.Slice) and _significant(part.shape) == _significant(
             x.shape
         )
-        return reshaped(copied(part), x.shape) if handed and _misreads(node, part, x) else x
+        misread = handed and _misreads(node, part, x, fusion.npu)
+        return reshaped(copied(part), x.shape) if misread else x
 
     return node.reading(map(operand, node.inputs))
 
 
-def _misreads(reader: Node, part: Node, x: Node) -> bool:
+def _misreads(reader: Node, part: Node, x: Node, npu: Target) -> bool:
     op = reader.op
     if isinstance(op, tosa.Reshape | tosa.Transpose):
         return False
     if isinstance(op, _Reducing):  # Vela reshapes these, and then forgets the slice.
         return part.shape != part.inputs[0].shape or part.rank != x.rank
+    if isinstance(op, tosa.MatMul) and limits.is_small_npu(npu):  # It takes whole matrices only.
+        return part.shape[-2:] != part.inputs[0].shape[-2:] or part.rank > 4
     if part.rank != x.rank:  # The reader keeps its axis numbers, but gets the slice's rank.
         numbered = isinstance(op, tosa.Reverse)
         if numbered or max(part.rank, x.rank) > 4 or max(x.shape) > limits.MAX_SIDE:

@@ -22,6 +22,8 @@ _TAIL = 12
 """How many of the largest values show how fast a tail falls away."""
 _MOST_CLIPPED = (5e-4, 5e-3)
 """The share of the values on each side: of most tensors, and of those that only tables read."""
+_LEAST_KEPT = 0.7
+"""The share of its reach that a table's operand keeps, unless the table has levelled off."""
 _CAUTION = 1.25
 """Where a floor must hold on every sample, 8-bit ranges are this much wider than is best."""
 _KNOTS = 513
@@ -96,6 +98,8 @@ class Ranges:
             errors = _clipping(results) + rounding * sharpness * widths.square()
             best = int(errors.nan_to_num(math.inf).argmin())
             reach = top[best].item()
+            if tables:  # A jump would have fine steps near it at any price.
+                reach = max(reach, _LEAST_KEPT * top[0].item())
             if best < _TAIL:
                 reach = max(reach, _extrapolated(top, rounding * width))
             ends.append(centre + sign * max(reach, 0.0) * self._room)
