@@ -15,6 +15,7 @@ from benchmarks.models import Case
 from benchmarks.systems import SYSTEMS, System
 
 SIZES = (20, 200)
+RUNS = 2
 
 
 def convolutions(layers: int) -> Case:
@@ -42,7 +43,8 @@ def main(folder: Path) -> None:
     warm_up(build)
     for name, make in {"convolution layers": convolutions, "LSTM steps": recurrence}.items():
         for system in SYSTEMS:
-            seconds = [seconds_outside_vela(make(size), system) for size in SIZES]
+            cases = map(make, SIZES)
+            seconds = [min(seconds_outside_vela(x, system) for _ in range(RUNS)) for x in cases]
             row = {"case": name, "target": system.npu, "sizes": SIZES, "cpu_seconds": seconds}
             results.record(folder, "scaling", row)
             print(*(f"{key}={value}" for key, value in row.items()), flush=True)

@@ -22,8 +22,9 @@ _TAIL = 12
 """How many of the largest values show how fast a tail falls away."""
 _MOST_CLIPPED = (5e-4, 5e-3)
 """The share of the values on each side: of most tensors, and of those that only tables read."""
+_JUMPY = 20
 _LEAST_KEPT = 0.7
-"""The share of its reach that a table's operand keeps, unless the table has levelled off."""
+"""A few huge slopes mean a jump, which would have fine steps at any price. It keeps this reach."""
 _CAUTION = 1.25
 """Where a floor must hold on every sample, 8-bit ranges are this much wider than is best."""
 _KNOTS = 513
@@ -87,8 +88,9 @@ class Ranges:
             read, step = tables[0].op.evaluate, width / 255 + 1e-30
             slopes = (read(extent.glimpse + step / 2) - read(extent.glimpse - step / 2)) / step
             sharpness = slopes.square().mean().nan_to_num(0, 0).item()
+            jumps = sharpness > _JUMPY * slopes.abs().mean().item() ** 2
         else:
-            sharpness = 1.0
+            sharpness, jumps = 1.0, False
         ends = []
         for sign, tail in ((-1, lows), (1, highs)):
             depth = int(count * _MOST_CLIPPED[bool(tables)]) + 2 * _TAIL
@@ -98,7 +100,7 @@ class Ranges:
             errors = _clipping(results) + rounding * sharpness * widths.square()
             best = int(errors.nan_to_num(math.inf).argmin())
             reach = top[best].item()
-            if tables:  # A jump would have fine steps near it at any price.
+            if jumps:
                 reach = max(reach, _LEAST_KEPT * top[0].item())
             if best < _TAIL:
                 reach = max(reach, _extrapolated(top, rounding * width))
