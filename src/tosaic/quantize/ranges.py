@@ -39,6 +39,7 @@ class Ranges:
         self._graph, self._extents = statistics.graph, statistics.extents
         self._groups = statistics.groups
         self._outputs = set(self._graph.outputs)
+        self._masked = {group for x, group in self._groups.items() if isinstance(x.op, Masked)}
         self._curve = cache(self._tabulate)
         self._grid = cache(self._find_grid)
         self._possible: dict[Node, Span] = {}
@@ -67,7 +68,7 @@ class Ranges:
 
     def _useful(self, node: Node, dtype: DType, gains: dict[Node, Tensor]) -> Span:
         extent = self._extents[node]
-        if any(isinstance(x.op, Masked) for x in self._groups[node].sources):
+        if self._groups[node] in self._masked:
             return 0.0, 0.0  # Its extremes are the mask's: see `_required`.
         lows, highs = (x * gains[node] if node in gains else x for x in (extent.lows, extent.highs))
         low, high = (lows.min().item(), highs.max().item()) if node in gains else extent.span
