@@ -12,7 +12,7 @@ from tosaic.ops.kernel import Window
 
 def correlate(x: Tensor, weight: Tensor, bias: Tensor, window: Window, depthwise: bool) -> Tensor:
     """For x[N, H, W, C] and weight[O, H, W, I]."""
-    result: Tensor = _Correlation.apply(x, weight, bias, window, depthwise)
+    result: Tensor = _Correlation.apply(x, weight, bias, window, depthwise)  # type: ignore[no-untyped-call]
     return result
 
 
