@@ -4,6 +4,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from torch import nn
@@ -15,7 +16,7 @@ from benchmarks.models import Case
 from benchmarks.systems import SYSTEMS, System
 
 SIZES = (20, 200)
-RUNS = 2
+ROUNDS = 3
 
 
 def convolutions(layers: int) -> Case:
@@ -37,14 +38,23 @@ def seconds_outside_vela(case: Case, system: System) -> float:
         return round(time.process_time() - start, 2)
 
 
+def mean_seconds(small: Case, large: Case, system: System) -> list[float]:
+    """A shared machine's speed drifts, so both sizes run in turn, and for about equally long."""
+    repeats = SIZES[1] // SIZES[0]
+    short, long = [], []
+    for _ in range(ROUNDS):
+        short += [seconds_outside_vela(small, system) for _ in range(repeats)]
+        long.append(seconds_outside_vela(large, system))
+    return [round(fmean(times), 2) for times in (short, long)]
+
+
 def main(folder: Path) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     warm_up(build)
     for name, make in {"convolution layers": convolutions, "LSTM steps": recurrence}.items():
         for system in SYSTEMS:
-            cases = map(make, SIZES)
-            seconds = [min(seconds_outside_vela(x, system) for _ in range(RUNS)) for x in cases]
+            seconds = mean_seconds(*map(make, SIZES), system)
             row = {"case": name, "target": system.npu, "sizes": SIZES, "cpu_seconds": seconds}
             results.record(folder, "scaling", row)
             print(*(f"{key}={value}" for key, value in row.items()), flush=True)
