@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, fx
@@ -19,6 +18,7 @@ from tosaic.pipeline.samples import samples
 from tosaic.pipeline.stated import PortType
 from tosaic.program import Program
 from tosaic.program.split import Flow, Step
+from tosaic.quantize.settings import selects
 from tosaic.report import Layer, Report
 
 
@@ -91,7 +91,7 @@ def _overrides_for(part: fx.GraphModule, source: Source, options: Options) -> di
 
     def matches(key: str, nodes: Iterable[fx.Node]) -> bool:
         modules = (module for node in nodes for module in origin_of(node, Origin()).modules)
-        return any(key in module or fnmatchcase(module[0], key) for module in modules)
+        return any(selects(key, module) for module in modules)
 
     calls = [node for node in part.graph.nodes if node.op == "call_function"]
     overrides = options.overrides.items()

@@ -187,10 +187,11 @@ class Kernel:
     def _cycles(self, b: Lowering, npu: EthosU, x: Node, form: _Form) -> float:
         kernel, image = self._reshaped(x, form)
         outputs, rows, taps, inputs = kernel.weight.shape
-        in_rows = isinstance(image.op, tosa.Reshape) or kernel._unread_columns(image) > 0
+        cropped = kernel._unread_columns(image) > 0
+        in_rows = isinstance(image.op, tosa.Reshape) or cropped
         source: costs.Place = "rows" if in_rows or form.staged else "bricks"
         # A large tensor may well end up in the arena, and any other reader then suffers too.
-        spills = kernel._unread_columns(image) and not costs.stays_in_sram(npu, 8 * x.type.bytes)
+        spills = cropped and not costs.stays_in_sram(npu, 8 * x.type.bytes)
         work = costs.Convolution(
             *kernel.window.counts(image.shape, (rows, taps)),
             outputs=form.group or outputs,

@@ -2,11 +2,9 @@
 
 from dataclasses import replace
 
-import torch
-
 from tosaic import tosa
-from tosaic.ir import DType, Match, Node, Op, constant, rewrite
-from tosaic.ops.lowering import copied, is_port, unscaled
+from tosaic.ir import DType, Match, Node, Op, rewrite
+from tosaic.ops.lowering import copied, differ_by_leading_ones, is_port, times_one
 from tosaic.targets import EthosU, costs
 
 _WRITES_NO_SLICE = (
@@ -42,7 +40,7 @@ def copy_before_moving(m: Match[Op], npu: EthosU) -> Node | None:
     """Neither can read a slice, and a reshape cannot share its operand with other readers."""
     x = m.x
     if isinstance(m.op, tosa.Reshape) and not m.private(x):
-        if _without_leading_ones(x) == _without_leading_ones(m.node):
+        if differ_by_leading_ones(x, m.node):
             return m.op(tosa.Slice((0,) * x.rank, x.shape)(x))  # Vela hands this to the reader.
     elif not isinstance(x.op, tosa.Slice) or x.shape == x.inputs[0].shape:
         return None
@@ -79,13 +77,7 @@ def rescale_a_product(m: Match[tosa.Rescale], npu: EthosU) -> Node | None:
     plain = len(op.multiplier) == 1 and not (op.input_unsigned or op.output_unsigned)
     if not plain or op.dtype.bits > 16 or _faster(x, npu) is x:
         return None
-    one = constant(torch.ones((1,) * x.rank), x.dtype)
-    product = tosa.Mul()(unscaled(x, DType.INT32, op.input_zp), unscaled(one, DType.INT32))
-    return replace(op, input_zp=0)(product)
-
-
-def _without_leading_ones(x: Node) -> tuple[int, ...]:
-    return x.shape[next((i for i, size in enumerate(x.shape) if size > 1), x.rank) :]
+    return replace(op, input_zp=0)(times_one(x, op.input_zp))
 
 
 RULES = (

@@ -6,12 +6,10 @@ Every rewrite keeps the bits, and leaves alone whatever Vela fuses or hands on c
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-import torch
-
 from tosaic import tosa
-from tosaic.ir import DType, Graph, Node, Shape, constant, located, rebuild
+from tosaic.ir import DType, Graph, Node, constant, located, rebuild
 from tosaic.ops.kernel import as_image
-from tosaic.ops.lowering import copied, reshaped, unscaled
+from tosaic.ops.lowering import copied, differ_by_leading_ones, reshaped, times_one
 from tosaic.targets import Target, limits
 
 _Windowed = tosa.Conv2d | tosa.DepthwiseConv2d | tosa.MaxPool2d
@@ -112,8 +110,7 @@ def _widen_by_product(fusion: _Fusion, old: Node, node: Node) -> Node:
         return node
     if x.value is not None:
         return constant(op.evaluate(x.value), op.dtype)
-    one = constant(torch.ones((1,) * x.rank), x.dtype)
-    product = tosa.Mul()(unscaled(x, DType.INT32, op.input_zp), unscaled(one, DType.INT32))
+    product = times_one(x, op.input_zp)
     return product if unit and op.dtype is DType.INT32 else replace(op, input_zp=0)(product)
 
 
@@ -197,9 +194,7 @@ def _copy_slices(fusion: _Fusion, old: Node, node: Node) -> Node:
 
     def operand(x: Node) -> Node:
         part = _source(x)
-        handed = isinstance(part.op, tosa.Slice) and _significant(part.shape) == _significant(
-            x.shape
-        )
+        handed = isinstance(part.op, tosa.Slice) and differ_by_leading_ones(part, x)
         misread = handed and _misreads(node, part, x, fusion.npu)
         return reshaped(copied(part), x.shape) if misread else x
 
@@ -255,7 +250,3 @@ def _factor(rescale: Node) -> float:
     op = rescale.op
     assert isinstance(op, tosa.Rescale)
     return op.multiplier[0] / (1 << op.shift[0])
-
-
-def _significant(shape: Shape) -> Shape:
-    return shape[next((i for i, size in enumerate(shape) if size > 1), len(shape)) :]

@@ -24,6 +24,11 @@ class Settings:
     """Whether inputs and outputs may have 16 bits where that pays."""
 
 
+def selects(key: str, module: tuple[str, str]) -> bool:
+    """Whether an override's key is a module's path or class name, or a pattern for its path."""
+    return key in module or fnmatchcase(module[0], key)
+
+
 def overridden(graph: Graph, overrides: Mapping[str, str]) -> dict[Node, DType]:
     """The precision asked for each node. The innermost module decides, and then the last entry."""
     asked = {
@@ -32,7 +37,7 @@ def overridden(graph: Graph, overrides: Mapping[str, str]) -> dict[Node, DType]:
     }
     nodes = [node for node in graph.nodes if node.inputs] if asked else []
     matches = {
-        module: [key for key in asked if key in module or fnmatchcase(module[0], key)]
+        module: [key for key in asked if selects(key, module)]
         for module in {module for node in nodes for module in (("", ""), *node.origin.modules)}
     }
     used = {key for keys in matches.values() for key in keys}
