@@ -5,6 +5,6 @@ import pytest
 def backend(tmp_path_factory):
     """ExecuTorch registers a backend once for the whole process."""
     pytest.importorskip("executorch.exir")
-    from recording_backend import registered
+    from tests.support.recording_backend import registered
 
     return registered(tmp_path_factory.mktemp("backend"))

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from recording_npu import RecordingNpu, build_with_driver
+
+from tests.support.recording_npu import RecordingNpu, build_with_driver
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

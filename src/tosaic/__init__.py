@@ -41,8 +41,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from tosaic.api import check, compile, register_decomposition
-    from tosaic.backends.camera import Camera
-    from tosaic.pipeline.stated import PortType
+    from tosaic.driver.stated import PortType
+    from tosaic.ports.camera import Camera
     from tosaic.program import Port, Program, load
     from tosaic.report import Report
     from tosaic.targets import EthosU
@@ -51,8 +51,8 @@ else:
         "check": "api",
         "compile": "api",
         "register_decomposition": "api",
-        "Camera": "backends.camera",
-        "PortType": "pipeline.stated",
+        "Camera": "ports.camera",
+        "PortType": "driver.stated",
         "Port": "program",
         "Program": "program",
         "load": "program",

@@ -9,21 +9,21 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from tosaic import frontend
-from tosaic.backends.camera import Camera
+from tosaic.choices import choose
+from tosaic.driver import compile_imported
+from tosaic.driver.joined_outputs import split_joined_outputs
+from tosaic.driver.obstacles import find_obstacles
+from tosaic.driver.options import Options, byte_count, precision_for
+from tosaic.driver.samples import seen_samples
+from tosaic.driver.stated import PortType
 from tosaic.errors import InvalidInput, Obstacle, Unsupported
 from tosaic.fallback import compile_split, is_whole
-from tosaic.frontend import register_decomposition
-from tosaic.pipeline import compile_imported
-from tosaic.pipeline.joined_outputs import split_joined_outputs
-from tosaic.pipeline.obstacles import find_obstacles
-from tosaic.pipeline.options import Options, byte_count, precision_for
-from tosaic.pipeline.samples import seen_samples
-from tosaic.pipeline.stated import PortType
+from tosaic.importers import torch as frontend
+from tosaic.importers.torch import register_decomposition
+from tosaic.ports.camera import Camera
 from tosaic.program import Program
 from tosaic.progress import shown
 from tosaic.targets import Target, resolve_target
-from tosaic.targets.target import choose
 
 __all__ = ["check", "compile", "register_decomposition"]
 

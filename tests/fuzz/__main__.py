@@ -7,9 +7,9 @@ from collections import Counter
 
 import torch
 
-from fuzz.check import Fault, Subject, setups
-from fuzz.generate import generate
-from fuzz.shrink import shrink
+from tests.fuzz.check import Fault, Subject, setups
+from tests.fuzz.generate import generate
+from tests.fuzz.shrink import shrink
 
 
 def main():

@@ -14,7 +14,7 @@ from torch import Tensor
 from tosaic import ops
 from tosaic.ir import DType, Quant, TensorType
 from tosaic.ops.port_types import Convert
-from tosaic.targets import limits
+from tosaic.targets.ethos_u import limits
 
 FLOAT_ERROR = 2.0**-17
 """Of an operator's terms: 64 roundings of float32, for PyTorch and for the graph together."""
@@ -111,7 +111,7 @@ def _rounded(x, type, rounding):
 
 def _stored(x, value, reader):
     """A real constant is stored over its own range, at the width of the operand beside it."""
-    if x.value is None or x.dtype is not DType.FLOAT32 or reader.op.moves:
+    if x.value is None or x.dtype is not DType.FLOAT32 or reader.op.preserves_scale:
         return value
     if isinstance(reader.op, ops.Compare):  # Here, on the other operand's grid.
         return value.widened(max(other.type.scale for other in reader.inputs if other is not x) / 2)
@@ -161,7 +161,7 @@ def _meaning(op, operands, node):
             unsure = (y.low != y.high)[..., None]
             rows = Interval(*(op.evaluate(end, first) for end in x))
             return rows.where(unsure, x.low.amin(1, True), x.high.amax(1, True))
-    assert op.moves or isinstance(op, Convert), f"{node} needs a rule for its bounds"
+    assert op.preserves_scale or isinstance(op, Convert), f"{node} needs a rule for its bounds"
     return Interval.of(*(op.evaluate(*ends) for ends in zip(*operands, strict=True)))
 
 
@@ -267,7 +267,7 @@ def _lowered(node, operands):
             )
     widest = 16 if isinstance(op, ops.Sum) else bits
     blends = isinstance(op, ops.Resize) and op.native.mode == "BILINEAR"
-    exact = op.moves and not blends and all(t.quant == node.type.quant for t in types)
+    exact = op.preserves_scale and not blends and all(t.quant == node.type.quant for t in types)
     return result.widened(error + result.size * _MULTIPLIER_ERROR[widest] * (not exact))
 
 

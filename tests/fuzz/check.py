@@ -12,12 +12,12 @@ from unittest import mock
 import numpy as np
 import torch
 import tosa_reference_model as reference
-from npu import run_command_stream
 
 import tosaic
-from fuzz.bounds import Interval, Rounding, enclose
-from fuzz.script import Model
-from tosaic import pipeline
+from tests.fuzz.bounds import Interval, Rounding, enclose
+from tests.fuzz.script import Model
+from tests.npu import run_command_stream
+from tosaic import driver
 from tosaic.ir import DType, Graph, evaluate
 from tosaic.targets import all_targets
 from tosaic.tosa import deserialize
@@ -127,7 +127,7 @@ class Subject:
 class _Stages:
     """The semantic graph before and after quantisation, and the ports that they share."""
 
-    boundary: pipeline.Boundary
+    boundary: driver.Boundary
     quantised: Graph
     calibration: list
 
@@ -154,9 +154,9 @@ class _Stages:
 def _compile(exported, samples, setup):
     with (
         mock.patch.object(
-            pipeline.Boundary, "stored", autospec=True, side_effect=pipeline.Boundary.stored
+            driver.Boundary, "stored", autospec=True, side_effect=driver.Boundary.stored
         ) as stored,
-        mock.patch.object(pipeline, "build", wraps=pipeline.build) as build,
+        mock.patch.object(driver, "build", wraps=driver.build) as build,
     ):
         program = tosaic.compile(exported, calibration=samples, **asdict(setup))
     return program, _Stages(stored.call_args.args[0], build.call_args.args[0], samples)

@@ -6,8 +6,8 @@ import warnings
 
 import torch
 
-from fuzz.script import SAMPLES, Model, Script, draw
-from fuzz.steps import STEPS, concatenate, index
+from tests.fuzz.script import SAMPLES, Model, Script, draw
+from tests.fuzz.steps import STEPS, concatenate, index
 
 MAX_ELEMENTS = 1500
 MAX_MAGNITUDE = 500
@@ -21,7 +21,7 @@ class Tensor(str):
     def __new__(cls, name, example):
         self = super().__new__(cls, name)
         self.shape, self.rank, self.size = tuple(example.shape), example.dim(), example.numel()
-        self.kind = {torch.float32: "real", torch.bool: "truths"}.get(example.dtype, "ints")
+        self.kind = {torch.float32: "real", torch.bool: "booleans"}.get(example.dtype, "ints")
         return self
 
 
@@ -85,7 +85,7 @@ class Builder(random.Random):
         if self.random() < 0.6:
             return self.input(kind, shape)
         text = self.stored("fixed", *shape)
-        forms = {"truths": f"({text} > 1)", "ints": f"({text} * 4).long()"}
+        forms = {"booleans": f"({text} > 1)", "ints": f"({text} * 4).long()"}
         return forms.get(kind, self.pick(text, f"({text} - 1)"))
 
     def partner(self, x, kind=None):
@@ -135,7 +135,7 @@ def _is_modest(x):
 def generate(seed):
     g = Builder(seed)
     for _ in range(g.pick(1, 1, 1, 2)):
-        g.input(g.pick(*["real"] * 12, "ints", "truths"), g.shape())
+        g.input(g.pick(*["real"] * 12, "ints", "booleans"), g.shape())
     with warnings.catch_warnings(action="ignore"):
         for _ in range(g.randint(1, 8)):
             while not g.grow():

@@ -32,7 +32,7 @@ class _Draws:
     def ints(self, *shape, low=0, high=9):
         return torch.randint(low, high + 1, shape, generator=self._random)
 
-    def truths(self, *shape):
+    def booleans(self, *shape):
         return torch.rand(shape, generator=self._random) > 0.4
 
 
@@ -122,7 +122,7 @@ class Script:
 
 def draw(name, expression, sample):
     draws = _Draws(name, sample)
-    return eval(expression, {kind: getattr(draws, kind) for kind in ("real", "ints", "truths")})
+    return eval(expression, {kind: getattr(draws, kind) for kind in ("real", "ints", "booleans")})
 
 
 @cache

@@ -4,8 +4,8 @@ import re
 
 import torch
 
-from fuzz.check import Fault, Subject
-from fuzz.script import Script
+from tests.fuzz.check import Fault, Subject
+from tests.fuzz.script import Script
 
 
 def shrink(script, setup, fault):
@@ -68,7 +68,7 @@ def _bypassed(script, name, operand):
 def _input_like(x):
     sizes = "".join(f"{n}, " for n in x.shape)
     if x.dtype is torch.bool:
-        return f"truths({sizes.rstrip(', ')})"
+        return f"booleans({sizes.rstrip(', ')})"
     if x.is_floating_point():
         return f"real({sizes}scale={x.std(correction=0) or 1:.2g}, offset={x.mean():.2g})"
     return f"ints({sizes}low={x.min()}, high={x.max()})"

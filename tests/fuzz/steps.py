@@ -3,7 +3,7 @@
 import math
 
 STEPS = []
-ANY = ("real", "ints", "truths")
+ANY = ("real", "ints", "booleans")
 
 
 def step(weight, kinds=("real",), ranks=range(7)):
@@ -146,19 +146,19 @@ def compare(g, x):
     return f"{x} {g.pick('>', '>=', '<', '<=', '==', '!=')} {y}"
 
 
-@step(10, ["truths"])
+@step(10, ["booleans"])
 def logic(g, x):
     return g.pick(f"~{x}", f"{x} {g.choice('&|^')} {g.partner(x)}")
 
 
-@step(12, ["ints", "truths"])
+@step(12, ["ints", "booleans"])
 def conversion(g, x):
     return g.pick(f"{x}.float()", f"{x}.long()", f"{x}.bool()", f"{x} * {g.partner(x, 'real')}")
 
 
 @step(2, ["real", "ints"])
 def select(g, x):
-    mask = g.pick(g.partner(x, "truths"), f"{x} > 0")
+    mask = g.pick(g.partner(x, "booleans"), f"{x} > 0")
     return g.pick(
         f"torch.where({mask}, {x}, {g.partner(x)})", f"{x}.masked_fill({mask}, {g.pick(0, -2, 7)})"
     )
@@ -169,7 +169,7 @@ def reduction(g, x):
     names = {
         "real": "mean mean mean sum sum amax amin var std logsumexp",
         "ints": "sum amax amin",
-        "truths": "sum any all",
+        "booleans": "sum any all",
     }
     axes = g.axes(x) if x.rank else 0
     return f"{x}.{g.choice(names[x.kind].split())}({axes}{g.maybe(', keepdim=True')})"
@@ -184,7 +184,7 @@ def ordering(g, x):
 
 @step(4, ranks=SHAPED)
 def softmax(g, x):
-    axis, mask = g.axis(x), f"(torch.arange({x.shape[-1]}) > 0) & {g.partner(x, 'truths')}"
+    axis, mask = g.axis(x), f"(torch.arange({x.shape[-1]}) > 0) & {g.partner(x, 'booleans')}"
     hidden = g.pick("-torch.inf", "-1e9", "torch.finfo(torch.float32).min")
     return g.pick(
         f"{x}.softmax({axis})",
@@ -226,7 +226,7 @@ def product(g, x):
 def attention(g, x):
     keys, width = g.pick(x.shape[-2], x.shape[-2], 3), x.shape[-1]
     k, v = (g.like([*x.shape[:-2], keys, width]) for _ in range(2))
-    mask = f", {g.like([x.shape[-2], keys], 'truths')} | (torch.arange({keys}) == 0)"
+    mask = f", {g.like([x.shape[-2], keys], 'booleans')} | (torch.arange({keys}) == 0)"
     forms = [f"F.scaled_dot_product_attention({x}, {k}, {v}{g.pick('', mask, ', is_causal=True')})"]
     if x.rank == 3:
         heads = f"layer(nn.MultiheadAttention, {width}, {_divisor(g, width)}, batch_first=True)"

@@ -7,8 +7,8 @@ of timing, and is no evidence about the silicon.
 
 import numpy as np
 
-from npu.u55 import U55
-from npu.u85 import U85
+from tests.npu.u55 import U55
+from tests.npu.u85 import U85
 
 
 def run_command_stream(npu, target, inputs):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from npu import weights
-from npu.machine import Machine, scale, signed
+from tests.npu import weights
+from tests.npu.machine import Machine, scale, signed
 
 _ROUNDINGS = ("double", "to zero", "natural")
 _MUL, _ADD, _SUB, _MIN, _MAX = range(5)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from npu import weights
-from npu.machine import LONG, NAMES, Machine, scale, signed
+from tests.npu import weights
+from tests.npu.machine import LONG, NAMES, Machine, scale, signed
 
 _SHORT = {
     7: "OP_RESIZE",

@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 from ethosu import mlw_codec
 
-from npu.machine import signed
+from tests.npu.machine import signed
 
 _SUBKERNEL = 8
 _PADDING = np.array([[1 << 20, 0, 0, 0]])

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tosaic.backends.camera import Camera, Feed
+from tosaic.choices import choose
 from tosaic.cli.data import Pixels, Slot
+from tosaic.driver.stated import PortType
 from tosaic.errors import InvalidInput
-from tosaic.pipeline.stated import PortType
-from tosaic.targets.target import choose
+from tosaic.ports.camera import Camera, Feed
 
 _CAMERA_WORDS = ("uint8", "int8", "RGB", "BGR", "interleaved", "planar")
 

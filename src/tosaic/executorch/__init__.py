@@ -1,6 +1,6 @@
 """The names of ExecuTorch's Arm backend, so that a script moves over by changing its imports."""
 
-from tosaic.backends.deployment import import_extra
+from tosaic.extras import import_extra
 
 import_extra("executorch.exir", "executorch")
 

@@ -16,22 +16,22 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
+from tosaic.choices import choose
+from tosaic.driver import compile_imported
+from tosaic.driver.options import Options, precision_for
+from tosaic.driver.samples import seen_samples
 from tosaic.errors import InvalidInput, TosaicWarning
 from tosaic.fallback import is_whole
 from tosaic.fallback.delegates import STATE, Joined
 from tosaic.fallback.plan import plan
 from tosaic.fallback.source import Source
-from tosaic.frontend import import_program, rounds_to_16_bits
-from tosaic.frontend.traced import is_static
+from tosaic.files import replace_files
+from tosaic.importers.torch import import_program, rounds_to_16_bits
+from tosaic.importers.torch.traced import is_static
 from tosaic.ir import unsupported
-from tosaic.pipeline import compile_imported
-from tosaic.pipeline.options import Options, precision_for
-from tosaic.pipeline.samples import seen_samples
-from tosaic.program.files import replace_files
 from tosaic.program.split import Flow, Step
 from tosaic.report import Report
 from tosaic.targets import EthosU, Target, resolve_target
-from tosaic.targets.target import choose
 
 _IDLE_FLAGS = ("--output-format=raw", "--debug-force-regor", "--verbose-", "--show-")
 """Vela's flags that ask for what tosaic does anyway, or only for more text."""

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from tosaic.backends.deployment import import_extra
+from tosaic.driver.obstacles import find_obstacles
+from tosaic.driver.options import Options
+from tosaic.extras import import_extra
 from tosaic.fallback.plan import plan
 from tosaic.fallback.source import Source
-from tosaic.frontend import import_graph
-from tosaic.frontend.tracing import hushed
-from tosaic.pipeline.obstacles import find_obstacles
-from tosaic.pipeline.options import Options
+from tosaic.importers.torch import import_graph
+from tosaic.importers.torch.tracing import hushed
 from tosaic.program import Program
 
 

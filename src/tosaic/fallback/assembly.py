@@ -12,8 +12,8 @@ from torch.export import ExportedProgram
 from tosaic.fallback.delegates import Joined
 from tosaic.fallback.plan import Plan
 from tosaic.fallback.source import Source, blank, first_line
-from tosaic.frontend.importer import output_names
-from tosaic.frontend.tracing import hushed
+from tosaic.importers.torch.importer import output_names
+from tosaic.importers.torch.tracing import hushed
 from tosaic.ir import unsupported
 from tosaic.program import Port, Program, Signature, describe_structure
 from tosaic.program.split import SplitProgram, TargetPart, method_name

@@ -9,7 +9,7 @@ from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import Tensor, fx, nn
 
-from tosaic.backends.pte import delegate_payload
+from tosaic.export.pte import delegate_payload
 from tosaic.ir import inverse
 from tosaic.program import Port, Program
 from tosaic.program.split import Flow

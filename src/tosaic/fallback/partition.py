@@ -7,12 +7,12 @@ from operator import getitem
 
 from torch import fx
 
+from tosaic.driver.obstacles import find_obstacles
+from tosaic.driver.options import Options
 from tosaic.errors import Unsupported
 from tosaic.fallback.source import Source, as_exported, has_fixed_shape
-from tosaic.frontend import import_graph
-from tosaic.frontend.refusals import DATA_DEPENDENT
-from tosaic.pipeline.obstacles import find_obstacles
-from tosaic.pipeline.options import Options
+from tosaic.importers.torch import import_graph
+from tosaic.importers.torch.refusals import DATA_DEPENDENT
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from tosaic.driver import compile_imported
+from tosaic.driver.options import Options
+from tosaic.driver.samples import samples
+from tosaic.driver.stated import PortType
 from tosaic.errors import GoalNotMet, InvalidInput
 from tosaic.fallback.partition import partition
 from tosaic.fallback.source import Source, as_exported, blank, has_fixed_shape
-from tosaic.frontend import Tensorlike, import_program
-from tosaic.frontend.origins import origin_of
+from tosaic.importers.torch import Tensorlike, import_program
+from tosaic.importers.torch.origins import origin_of
 from tosaic.ir import Origin, unsupported
-from tosaic.pipeline import compile_imported
-from tosaic.pipeline.options import Options
-from tosaic.pipeline.samples import samples
-from tosaic.pipeline.stated import PortType
 from tosaic.program import Program
 from tosaic.program.split import Flow, Step
 from tosaic.quantize.settings import selects

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as signatures
 from torch.utils._pytree import tree_structure
 
-from tosaic.frontend.traced import is_static
+from tosaic.importers.torch.traced import is_static
 from tosaic.ir import unsupported
 
 

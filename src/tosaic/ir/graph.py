@@ -120,13 +120,13 @@ class Graph:
         return in_order(self.inputs + self.outputs)
 
     @cached_property
-    def readers(self) -> dict[Node, list[Node]]:
+    def users(self) -> dict[Node, list[Node]]:
         """For each node, the nodes that read it: once for each operand that it is."""
-        readers: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
         for node in self.nodes:
             for operand in node.inputs:
-                readers[operand].append(node)
-        return readers
+                users[operand].append(node)
+        return users
 
 
 def evaluate(

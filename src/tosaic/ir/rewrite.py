@@ -12,7 +12,7 @@ from tosaic.ir.origin import located
 OpT = TypeVar("OpT", bound=Op, covariant=True)
 _MAX_SWEEPS = 200
 
-_Readers = Counter[Op | None]
+_Users = Counter[Op | None]
 """The operators that read a node; None stands for the graph's caller."""
 
 
@@ -22,7 +22,7 @@ class Match(Generic[OpT]):
 
     op: OpT
     node: Node
-    _readers: dict[Node, _Readers]
+    _users: dict[Node, _Users]
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -32,12 +32,12 @@ class Match(Generic[OpT]):
     def x(self) -> Node:
         return self.node.inputs[0]
 
-    def readers(self, node: Node) -> list[Op | None]:
-        return list(self._readers[node].elements())
+    def users(self, node: Node) -> list[Op | None]:
+        return list(self._users[node].elements())
 
-    def private(self, *nodes: Node) -> bool:
-        """Whether each node has one reader, so that absorbing it repeats no work."""
-        return all(len(self._readers[n]) == 1 == self._readers[n].total() for n in nodes)
+    def single_use(self, *nodes: Node) -> bool:
+        """Whether each node has one user, so that absorbing it repeats no work."""
+        return all(len(self._users[n]) == 1 == self._users[n].total() for n in nodes)
 
 
 @dataclass(frozen=True)
@@ -85,23 +85,22 @@ def rewrite_graph(
 
 
 class _Sweep:
-    """One pass in order, which keeps count of each node's readers as the graph changes."""
+    """One pass in order, which keeps count of each node's users as the graph changes."""
 
     def __init__(self, graph: Graph, rules: Sequence[Rule], share: Callable[[Op], bool]) -> None:
         self.fired: set[str] = set()
         self._rules, self._share = rules, share
         self._rules_by_kind: dict[type[Op], list[Rule]] = {}
         self._equal: dict[Any, Node] = {}
-        self._readers: dict[Node, _Readers] = {
-            node: Counter(reader.op for reader in readers)
-            for node, readers in graph.readers.items()
+        self._users: dict[Node, _Users] = {
+            node: Counter(user.op for user in users) for node, users in graph.users.items()
         }
         for output in graph.outputs:
-            self._readers[output][None] += 1
+            self._users[output][None] += 1
 
     def visit(self, old: Node, inputs: tuple[Node, ...]) -> Node:
         node = old.reading(inputs)
-        self._readers[node] = self._readers.pop(old)
+        self._users[node] = self._users.pop(old)
         for _ in range(_MAX_SWEEPS):  # What is left waits for the next sweep, so a cycle shows.
             if (replacement := self._apply_first_rule(node)) is None:
                 break
@@ -109,7 +108,7 @@ class _Sweep:
         if node.inputs and self._share(node.op):
             key = (node.op, node.inputs, node.type)
             twin = self._equal.setdefault(key, node)
-            if twin is not node and twin in self._readers:
+            if twin is not node and twin in self._users:
                 self.fired.add("sharing")
                 return self._substitute(node, twin)
         return node
@@ -119,7 +118,7 @@ class _Sweep:
         if kind not in self._rules_by_kind:
             self._rules_by_kind[kind] = [r for r in self._rules if issubclass(kind, r.kinds)]
         for rule in self._rules_by_kind[kind]:
-            result = rule.function(Match(node.op, node, self._readers), *rule.arguments)
+            result = rule.function(Match(node.op, node, self._users), *rule.arguments)
             if result is not None and result is not node:
                 name = rule.function.__name__
                 if (result.shape, result.dtype) != (node.shape, node.dtype):
@@ -129,20 +128,20 @@ class _Sweep:
         return None
 
     def _substitute(self, node: Node, replacement: Node) -> Node:
-        for fresh in in_order([replacement], known=self._readers):
-            self._readers[fresh] = Counter()
+        for fresh in in_order([replacement], known=self._users):
+            self._users[fresh] = Counter()
             for operand in fresh.inputs:
-                self._readers[operand][fresh.op] += 1
-        self._readers[replacement].update(self._readers[node])
+                self._users[operand][fresh.op] += 1
+        self._users[replacement].update(self._users[node])
         dead = [node]
         while dead:
             gone = dead.pop()
-            del self._readers[gone]
+            del self._users[gone]
             for operand in gone.inputs:
-                readers = self._readers[operand]
-                readers[gone.op] -= 1
-                if not readers[gone.op]:
-                    del readers[gone.op]
-                if not readers:
+                users = self._users[operand]
+                users[gone.op] -= 1
+                if not users[gone.op]:
+                    del users[gone.op]
+                if not users:
                     dead.append(operand)
         return replacement

@@ -26,7 +26,6 @@ from tosaic.ops.arithmetic import (
 from tosaic.ops.fake_quant import FakeQuant
 from tosaic.ops.functions import Clamp, Function, Table, div
 from tosaic.ops.integers import Quotient
-from tosaic.ops.kernel import Window
 from tosaic.ops.linear_maps import (
     Conv,
     channel_affine,
@@ -38,9 +37,9 @@ from tosaic.ops.linear_maps import (
 from tosaic.ops.lowering import Lowering
 from tosaic.ops.movement import (
     Concat,
+    Constraint,
     Gather,
     Permute,
-    Pin,
     Reshape,
     Take,
     chunks,
@@ -56,11 +55,12 @@ from tosaic.ops.movement import (
 )
 from tosaic.ops.normalization import Softmax, log_softmax, normalize, variance
 from tosaic.ops.op import AlongAxis, Pointwise, SemanticOp
-from tosaic.ops.pooling import MaxPool, Sweep, adaptive_pool, average_pool, max_pool
+from tosaic.ops.pooling import MaxPool, PoolWindow, adaptive_pool, average_pool, max_pool
 from tosaic.ops.products import MatMul, matmul
 from tosaic.ops.recurrent import Cell, recur
 from tosaic.ops.reduction import ArgMax, Peak, Reduce, Sum, largest, mean, smallest, total
 from tosaic.ops.resizing import Resize, resize
+from tosaic.ops.window import Window
 
 __all__ = [
     "Add",
@@ -71,6 +71,7 @@ __all__ = [
     "Clamp",
     "Compare",
     "Concat",
+    "Constraint",
     "Conv",
     "Extreme",
     "FakeQuant",
@@ -84,8 +85,8 @@ __all__ = [
     "Operand",
     "Peak",
     "Permute",
-    "Pin",
     "Pointwise",
+    "PoolWindow",
     "Pow",
     "Quotient",
     "Reduce",
@@ -94,7 +95,6 @@ __all__ = [
     "SemanticOp",
     "Softmax",
     "Sum",
-    "Sweep",
     "Table",
     "Take",
     "Where",

@@ -70,10 +70,10 @@ class Mul(Pointwise):
 
 @dataclass(frozen=True)
 class Extreme(Pointwise):
-    """The larger or the smaller operand; for truth values, `or` and `and`."""
+    """The larger or the smaller operand; for booleans, `or` and `and`."""
 
     opcode: Literal["MAXIMUM", "MINIMUM"]
-    moves = True
+    preserves_scale = True
 
     def evaluate(self, x: Tensor, y: Tensor) -> Tensor:
         return tosa.Elementwise(self.opcode).evaluate(x, y)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tosaic.ops.kernel import Window
+from tosaic.ops.window import Window
 
 
 def correlate(x: Tensor, weight: Tensor, bias: Tensor, window: Window, depthwise: bool) -> Tensor:

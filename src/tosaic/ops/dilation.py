@@ -5,9 +5,9 @@ from dataclasses import replace
 from torch import Tensor
 
 from tosaic.ir import Node, with_axis
-from tosaic.ops.kernel import Window
 from tosaic.ops.lowering import filled, joined, reshaped, sliced
-from tosaic.targets import limits
+from tosaic.ops.window import Window
+from tosaic.targets.ethos_u import limits
 
 
 def undilated(x: Node, weight: Tensor, window: Window) -> tuple[Node, Tensor, Window]:

@@ -8,11 +8,11 @@ from torch import Tensor
 from tosaic import tosa
 from tosaic.ir import DType, Node, Quant, TensorType
 from tosaic.ops.lowering import Lowering, convert, filled, scaled
-from tosaic.ops.movement import Pin
+from tosaic.ops.movement import Constraint
 
 
 @dataclass(frozen=True)
-class FakeQuant(Pin):
+class FakeQuant(Constraint):
     """The nearest value that a given type stores. Unlike other pins, it is part of the model."""
 
     dtype: DType

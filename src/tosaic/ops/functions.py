@@ -41,7 +41,7 @@ class Function(Pointwise):
 class Clamp(Pointwise):
     low: float = -math.inf
     high: float = math.inf
-    moves = True
+    preserves_scale = True
 
     def evaluate(self, x: Tensor) -> Tensor:
         return x.clamp(self.low, self.high)

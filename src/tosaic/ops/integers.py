@@ -9,7 +9,7 @@ from tosaic import tosa
 from tosaic.ir import DType, Node, TensorType, constant, unsupported
 from tosaic.ops.lowering import Lowering
 from tosaic.ops.op import Pointwise
-from tosaic.targets import limits
+from tosaic.targets.ethos_u import limits
 
 
 @dataclass(frozen=True)

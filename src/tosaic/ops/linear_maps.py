@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tosaic.ir import DType, Node, TensorType
-from tosaic.ops.convolving import Kernel
+from tosaic.ops.convolution import Kernel
 from tosaic.ops.correlation import correlate
-from tosaic.ops.kernel import POINTWISE, Window
 from tosaic.ops.lowering import Lowering
 from tosaic.ops.movement import concat, move_axis, narrow, pad, permute, reshape, take
 from tosaic.ops.op import SemanticOp
+from tosaic.ops.window import POINTWISE, Window
 
 _GROUP_DEPTH = 32
 """Narrow groups run side by side as one convolution of about this many input channels."""

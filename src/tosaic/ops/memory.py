@@ -2,14 +2,14 @@
 
 from tosaic.ir import Graph, Node
 from tosaic.ops.functions import Clamp, Table
-from tosaic.ops.movement import Pin, Reshape
+from tosaic.ops.movement import Constraint, Reshape
 from tosaic.ops.port_types import Convert
 
 
 def in_place(node: Node) -> bool:
     """Whether a node is done within the operation before it, and so takes no memory of its own."""
     same_width = isinstance(node.op, Table) and node.dtype is node.inputs[0].dtype
-    return same_width or isinstance(node.op, Reshape | Clamp | Pin | Convert)
+    return same_width or isinstance(node.op, Reshape | Clamp | Constraint | Convert)
 
 
 def lifetimes(graph: Graph) -> dict[Node, slice]:

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from tosaic import tosa
 from tosaic.ir import DType, Node, Quant, Shape, TensorType, constant, unsupported, with_axis
-from tosaic.ops.convolving import Kernel
+from tosaic.ops.convolution import Kernel
 from tosaic.ops.lowering import Lowering, convert, joined, reshaped, sliced
 from tosaic.ops.op import AlongAxis, Pointwise, SemanticOp
-from tosaic.targets import limits
+from tosaic.targets.ethos_u import limits
 
 
 @dataclass(frozen=True)
 class Reshape(SemanticOp):
     shape: Shape
-    moves = True
+    preserves_scale = True
 
     def infer(self, x: TensorType) -> TensorType:
         return tosa.Reshape(self.shape).infer(x)
@@ -34,7 +34,7 @@ class Reshape(SemanticOp):
 @dataclass(frozen=True)
 class Permute(SemanticOp):
     order: tuple[int, ...]
-    moves = True
+    preserves_scale = True
 
     def infer(self, x: TensorType) -> TensorType:
         return x.shaped([x.shape[axis] for axis in self.order])
@@ -60,7 +60,7 @@ class Take(AlongAxis):
     """The elements at fixed positions along an axis. Evenly spaced ones are held as a range."""
 
     indices: range | tuple[int, ...]
-    moves = True
+    preserves_scale = True
 
     @property
     def is_slice(self) -> bool:
@@ -124,7 +124,7 @@ def _evenly_spaced(x: Node, indices: range) -> Node:
 
 @dataclass(frozen=True)
 class Concat(AlongAxis):
-    moves = True
+    preserves_scale = True
 
     def infer(self, *inputs: TensorType) -> TensorType:
         length = sum(x.shape[self.axis] for x in inputs)
@@ -141,7 +141,7 @@ class Concat(AlongAxis):
 class Gather(SemanticOp):
     """Rows of values[N, K, C], at indices[N, W] that the model computes."""
 
-    moves = True
+    preserves_scale = True
 
     def infer(self, values: TensorType, indices: TensorType) -> TensorType:
         return values.shaped((*indices.shape, values.shape[2]))
@@ -156,12 +156,12 @@ class Gather(SemanticOp):
 
 
 @dataclass(frozen=True, eq=False)
-class Pin(Pointwise):
-    """Passes a value on. All the nodes of one Pin share a scale, which may be a given one."""
+class Constraint(Pointwise):
+    """Passes a value on. The nodes of one constraint share a scale, which may be given."""
 
     dtype: DType | None = None
     quant: Quant | None = None
-    moves = True
+    preserves_scale = True
 
     def evaluate(self, x: Tensor) -> Tensor:
         if self.dtype is None or self.quant is None:

@@ -8,13 +8,13 @@ from tosaic.ops.lowering import Lowering
 
 
 class SemanticOp(Op):
-    """An operator on real numbers, integers (INT32) or truth values (BOOL)."""
+    """An operator on real numbers, integers (INT32) or booleans (BOOL)."""
 
-    moves: ClassVar[bool] = False
+    preserves_scale: ClassVar[bool] = False
     """Whether the result only selects among the real operands' values, and so keeps their scale."""
 
     def __call__(self, *inputs: Node) -> Node:
-        with wide(current_origin().wide and not self.moves):  # Moving loses no precision.
+        with wide(current_origin().wide and not self.preserves_scale):  # Moving loses no precision.
             return super().__call__(*inputs)
 
     def lower(self, b: Lowering, out: TensorType, *inputs: Any, **_: Any) -> Node:

@@ -12,13 +12,14 @@ from torch.nn import functional as F
 from tosaic import tosa
 from tosaic.ir import DType, Node, TensorType, constant
 from tosaic.ops.arithmetic import maximum, mul
-from tosaic.ops.kernel import Window
 from tosaic.ops.linear_maps import convolution, map_axis
 from tosaic.ops.lowering import Lowering, convert
 from tosaic.ops.movement import move_axis, narrow, reshape, take
 from tosaic.ops.op import SemanticOp
 from tosaic.ops.reduction import largest, mean
-from tosaic.targets import EthosU, costs, limits
+from tosaic.ops.window import Window
+from tosaic.targets import EthosU
+from tosaic.targets.ethos_u import costs, limits
 from tosaic.tosa import Pair
 
 
@@ -28,7 +29,7 @@ class MaxPool(SemanticOp):
 
     kernel: Pair
     window: Window
-    moves = True
+    preserves_scale = True
 
     def infer(self, x: TensorType) -> TensorType:
         return x.shaped((x.shape[0], *self.window.counts(x.shape, self.kernel), x.shape[3]))
@@ -56,7 +57,7 @@ class MaxPool(SemanticOp):
 
 
 @dataclass(frozen=True)
-class Sweep:
+class PoolWindow:
     """The windows of a pool along one axis of `size` elements."""
 
     size: int
@@ -88,16 +89,16 @@ class Sweep:
         return [[at + i for i in taps if 0 <= at + i < self.size] for at in self.starts]
 
 
-def _as_blocks(x: Node, sweeps: Sequence[Sweep]) -> tuple[Node, range, list[int]] | None:
+def _as_blocks(x: Node, pools: Sequence[PoolWindow]) -> tuple[Node, range, list[int]] | None:
     """Global pools, and tilings too coarse for the NPU's strides, are reductions."""
-    counts = [len(sweep.starts) for sweep in sweeps]
-    coarse = max(counts) == 1 or max(sweep.stride for sweep in sweeps) > limits.MAX_STRIDE
-    if not (coarse and all(sweep.tiles for sweep in sweeps)):
+    counts = [len(pool.starts) for pool in pools]
+    coarse = max(counts) == 1 or max(pool.stride for pool in pools) > limits.MAX_STRIDE
+    if not (coarse and all(pool.tiles for pool in pools)):
         return None
     shape = list(x.shape[:2])
-    for axis, (sweep, count) in enumerate(zip(sweeps, counts, strict=True), 2):
-        x = narrow(x, axis, 0, count * sweep.kernel)
-        shape += [count, sweep.kernel]
+    for axis, (pool, count) in enumerate(zip(pools, counts, strict=True), 2):
+        x = narrow(x, axis, 0, count * pool.kernel)
+        shape += [count, pool.kernel]
     return reshape(x, shape), range(3, len(shape), 2), [*x.shape[:2], *counts]
 
 
@@ -106,43 +107,41 @@ def _max_over(x: Node, axis: int, windows: list[list[int]]) -> Node:
     return reduce(maximum, (take(x, axis, [w[min(i, len(w) - 1)] for w in windows]) for i in taps))
 
 
-def max_pool(x: Node, sweeps: Sequence[Sweep]) -> Node:
-    if blocks := _as_blocks(x, sweeps):
+def max_pool(x: Node, pools: Sequence[PoolWindow]) -> Node:
+    if blocks := _as_blocks(x, pools):
         return reshape(largest(blocks[0], blocks[1]), blocks[2])
     native = []
-    for axis, sweep in enumerate(sweeps, 2):
-        if sweep.dilation > 1 or axis < x.rank - 2 or x.dtype is not DType.FLOAT32:
-            x = _max_over(x, axis, sweep.windows())
-            sweep = Sweep(x.shape[axis], 1, 1)
-        native.append(sweep)
-    rows, columns = [Sweep(1, 1, 1), *native][-2:]
+    for axis, pool in enumerate(pools, 2):
+        if pool.dilation > 1 or axis < x.rank - 2 or x.dtype is not DType.FLOAT32:
+            x = _max_over(x, axis, pool.windows())
+            pool = PoolWindow(x.shape[axis], 1, 1)
+        native.append(pool)
+    rows, columns = [PoolWindow(1, 1, 1), *native][-2:]
     if rows.kernel == columns.kernel == rows.stride == columns.stride == 1:
         return x
     image = move_axis(reshape(x, (x.shape[0], -1, rows.size, columns.size)), 1, -1)
     window = Window((rows.stride, columns.stride), (*rows.edges, *columns.edges))
     y = MaxPool((rows.kernel, columns.kernel), window)(image)
-    return reshape(move_axis(y, -1, 1), (*x.shape[:2], *(len(sweep.starts) for sweep in native)))
+    return reshape(move_axis(y, -1, 1), (*x.shape[:2], *(len(pool.starts) for pool in native)))
 
 
 def average_pool(
-    x: Node, sweeps: Sequence[Sweep], count_padding: bool = True, divisor: int | None = None
+    x: Node, pools: Sequence[PoolWindow], count_padding: bool = True, divisor: int | None = None
 ) -> Node:
     """A depthwise convolution, which rounds once and onto the output's own scale."""
-    area = math.prod(sweep.kernel for sweep in sweeps)
-    if blocks := _as_blocks(x, sweeps):
+    area = math.prod(pool.kernel for pool in pools)
+    if blocks := _as_blocks(x, pools):
         y = reshape(mean(blocks[0], blocks[1]), blocks[2])
         return y if divisor in (None, area) else mul(y, area / divisor)
     counted = torch.ones(())
-    for sweep in sweeps:
-        margin = sweep.padding * count_padding
-        sizes = [
-            min(at + sweep.kernel, sweep.size + margin) - max(at, -margin) for at in sweep.starts
-        ]
+    for pool in pools:
+        margin = pool.padding * count_padding
+        sizes = [min(at + pool.kernel, pool.size + margin) - max(at, -margin) for at in pool.starts]
         counted = counted[..., None] * torch.tensor(sizes)
     uniform = divisor is not None or bool((counted == area).all())
-    weight = torch.full((x.shape[1], 1, *(sweep.kernel for sweep in sweeps)), 1 / (divisor or area))
-    strides, edges = [sweep.stride for sweep in sweeps], [sweep.edges for sweep in sweeps]
-    y = convolution(x, weight, None, strides, edges, [1] * len(sweeps), x.shape[1])
+    weight = torch.full((x.shape[1], 1, *(pool.kernel for pool in pools)), 1 / (divisor or area))
+    strides, edges = [pool.stride for pool in pools], [pool.edges for pool in pools]
+    y = convolution(x, weight, None, strides, edges, [1] * len(pools), x.shape[1])
     return y if uniform else mul(y, constant(area / counted))
 
 
@@ -152,9 +151,9 @@ def adaptive_windows(old: int, new: int) -> list[list[int]]:
 
 def adaptive_pool(x: Node, sizes: Sequence[int], average: bool) -> Node:
     pairs = list(zip(x.shape[2:], sizes, strict=True))
-    sweeps = [Sweep(old, *(old // new if old % new == 0 else 1,) * 2) for old, new in pairs]
-    if any(sweep.kernel > 1 for sweep in sweeps):
-        x = average_pool(x, sweeps) if average else max_pool(x, sweeps)
+    pools = [PoolWindow(old, *(old // new if old % new == 0 else 1,) * 2) for old, new in pairs]
+    if any(pool.kernel > 1 for pool in pools):
+        x = average_pool(x, pools) if average else max_pool(x, pools)
     for axis, (old, new) in enumerate(pairs, 2):
         if old % new:
             windows = adaptive_windows(old, new)

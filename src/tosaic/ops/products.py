@@ -13,7 +13,7 @@ from tosaic.ops.lowering import Lowering, at_16_bits, convert, joined, reshaped,
 from tosaic.ops.movement import expand, move_axis, reshape
 from tosaic.ops.op import SemanticOp
 from tosaic.ops.reduction import Sum
-from tosaic.targets import limits
+from tosaic.targets.ethos_u import limits
 
 _PRODUCTS_AT_ONCE = 1 << 15
 """Where products are written out before they are summed, this bounds the memory that they take."""

@@ -15,7 +15,7 @@ from tosaic.ir import Node, wide
 from tosaic.ops.arithmetic import Mul, add, sub
 from tosaic.ops.functions import Clamp, Function
 from tosaic.ops.linear_maps import Conv, linear
-from tosaic.ops.movement import Pin, chunks, concat, narrow, reshape
+from tosaic.ops.movement import Constraint, chunks, concat, narrow, reshape
 from tosaic.ops.port_types import Convert
 
 Kind = Literal["LSTM", "GRU", "RNN_TANH", "RNN_RELU"]
@@ -38,7 +38,7 @@ class Cell:
 class _Layer:
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
-        self._pins: dict[str, Pin] = {}
+        self._pins: dict[str, Constraint] = {}
         order, halved = {"LSTM": ([0, 1, 3, 2], 3), "GRU": ([0, 1, 2], 2)}.get(cell.kind, ([0], 0))
         self._size = len(cell.input_weight) // len(order)
 
@@ -55,7 +55,7 @@ class _Layer:
 
     def same(self, name: str, x: Node) -> Node:
         """Gives `x` the scale that it has in every other step."""
-        return self._pins.setdefault(name, Pin())(x)
+        return self._pins.setdefault(name, Constraint())(x)
 
     def _squash(self, x: Node) -> Node:
         return self.same("squashed", _tanh(self.same("to squash", x)))

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from tosaic import tosa
 from tosaic.ir import DType, Node, Quant, Shape, TensorType, with_axis
-from tosaic.ops.convolving import Kernel
+from tosaic.ops.convolution import Kernel
 from tosaic.ops.lowering import Lowering, convert, filled, joined, reshaped, scaled
 from tosaic.ops.op import AlongAxis, SemanticOp
-from tosaic.targets import EthosU, costs, limits
+from tosaic.targets import EthosU
+from tosaic.targets.ethos_u import costs, limits
 from tosaic.tosa import Pair
 
 _Steps = tuple[tuple[Shape, Pair], ...]
@@ -135,10 +136,10 @@ def _choose_steps(b: Lowering, x: Node, count: int, inner: int) -> _Steps:
 
 @dataclass(frozen=True)
 class Peak(Reduce):
-    """The largest or the smallest element; for truth values, `any` and `all`."""
+    """The largest or the smallest element; for booleans, `any` and `all`."""
 
     opcode: Literal["REDUCE_MAX", "REDUCE_MIN"] = "REDUCE_MAX"
-    moves = True
+    preserves_scale = True
 
     def evaluate(self, x: Tensor) -> Tensor:
         return (x.amax if self.opcode == "REDUCE_MAX" else x.amin)(self.axes, keepdim=True)

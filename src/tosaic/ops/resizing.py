@@ -15,7 +15,8 @@ from tosaic.ops.linear_maps import Conv, map_axis
 from tosaic.ops.lowering import Lowering, convert, rescale
 from tosaic.ops.movement import concat, move_axis, reshape, take
 from tosaic.ops.op import SemanticOp
-from tosaic.targets import Target, limits
+from tosaic.targets import Target
+from tosaic.targets.ethos_u import limits
 
 _MOST_PHASES = 16
 
@@ -30,7 +31,7 @@ class Resize(SemanticOp):
     rows: Tensor
     columns: Tensor
     native: tosa.Resize | None = field(default=None, repr=False)
-    moves = True  # Blends stay within the input's range, and the NPU cannot rescale them.
+    preserves_scale = True  # Blends stay within the input's range, and the NPU cannot rescale them.
 
     def infer(self, x: TensorType) -> TensorType:
         return x.shaped((x.shape[0], len(self.rows), len(self.columns), x.shape[3]))

@@ -5,14 +5,15 @@ from dataclasses import replace
 
 from tosaic.ir import Graph, rewrite_graph, verify
 from tosaic.ops import SemanticOp, Where
-from tosaic.passes import algebra, attention, legalize, linear, transposes
+from tosaic.passes import algebra, attention, legalize, linear
 from tosaic.passes.accumulators import widen_accumulators
 from tosaic.passes.layout import Arranged, arrange, arrange_ports
 from tosaic.passes.lower import lower
 from tosaic.passes.prune import prune
 from tosaic.passes.tables import fuse_tables
-from tosaic.passes.tiling import tile_channels
 from tosaic.targets import Target
+from tosaic.targets.ethos_u import transposes
+from tosaic.targets.ethos_u.tiling import tile_channels
 
 __all__ = ["Arranged", "lower", "optimize", "tile_channels"]
 

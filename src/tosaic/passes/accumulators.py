@@ -29,7 +29,9 @@ def widen_accumulators(graph: Graph, state_count: int) -> Graph:
 
 
 def _moves(node: Node) -> bool:
-    return isinstance(node.op, SemanticOp) and (node.op.moves or isinstance(node.op, Where))
+    return isinstance(node.op, SemanticOp) and (
+        node.op.preserves_scale or isinstance(node.op, Where)
+    )
 
 
 def _rounds(node: Node) -> bool:

@@ -11,11 +11,11 @@ from tosaic.ops import (
     Add,
     Clamp,
     Concat,
+    Constraint,
     Extreme,
     MatMul,
     Mul,
     Permute,
-    Pin,
     Pointwise,
     Reshape,
     SemanticOp,
@@ -63,7 +63,7 @@ def put_constant_second(m: Match[Op]) -> Node | None:
 def compute_before_repeating(m: Match[Pointwise]) -> Node | None:
     """An operand that only repeats along an axis broadcasts instead."""
     operands = [_unrepeated(x) for x in m.inputs]
-    if isinstance(m.op, Pin) or tuple(operands) == m.inputs:
+    if isinstance(m.op, Constraint) or tuple(operands) == m.inputs:
         return None
     return expand(m.op(*operands), m.node.shape)
 
@@ -111,7 +111,7 @@ def merge_clamps(m: Match[Clamp]) -> Node | None:
 def scale_result(m: Match[Mul]) -> Node | None:
     """A positive factor joins the rounding that makes its operand."""
     x, by = as_multiple(m.node) or (m.x, 0)
-    if not (0 < by < math.inf and m.private(x)):
+    if not (0 < by < math.inf and m.single_use(x)):
         return None
     if isinstance(x.op, Mul | MatMul | Sum):
         return replace(x.op, gain=x.op.gain * by)(*x.inputs)
@@ -122,7 +122,7 @@ def scale_result(m: Match[Mul]) -> Node | None:
 
 @rewrite(Add, Mul, MatMul, Sum)
 def scale_operand(m: Match[Add | Mul | MatMul | Sum]) -> Node | None:
-    """A factor joins the rounding of its reader. Only a sum's second term may be negative."""
+    """A factor joins the rounding of its user. Only a sum's second term may be negative."""
     for i, operand in enumerate(m.inputs):
         x, by = as_multiple(operand) or (operand, 0)
         inputs = [*m.inputs[:i], x, *m.inputs[i + 1 :]]
@@ -156,7 +156,7 @@ def merge_takes(m: Match[Take]) -> Node | None:
 
 @rewrite(Take)
 def slice_before_reshape(m: Match[Take]) -> Node | None:
-    """A slice that the source's own axes can express may fold into the source or its reader."""
+    """A slice that the source's own axes can express may fold into the source or its user."""
     if not (m.op.is_slice and isinstance(m.x.op, Reshape) and m.x.inputs[0].inputs):
         return None
     source, inner = m.x.inputs[0], math.prod(m.x.shape[m.op.axis + 1 :])
@@ -185,7 +185,7 @@ def slice_one_part(m: Match[Take]) -> Node | None:
 
 @rewrite(Concat)
 def merge_concats(m: Match[Concat]) -> Node | None:
-    parts = [p for x in m.inputs for p in (x.inputs if x.op == m.op and m.private(x) else [x])]
+    parts = [p for x in m.inputs for p in (x.inputs if x.op == m.op and m.single_use(x) else [x])]
     return concat(parts, m.op.axis) if len(parts) > len(m.inputs) else None
 
 

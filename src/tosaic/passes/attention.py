@@ -76,7 +76,7 @@ def normalise_after_product(m: Match[MatMul]) -> Node | None:
     """
     probabilities = m.x.inputs[0] if isinstance(m.x.op, Reshape) else m.x
     softmax = probabilities.op
-    if not (isinstance(softmax, Softmax) and m.private(m.x, probabilities)):
+    if not (isinstance(softmax, Softmax) and m.single_use(m.x, probabilities)):
         return None
     if softmax.axis != probabilities.rank - 1 or probabilities.shape[-1] != m.x.shape[-1]:
         return None

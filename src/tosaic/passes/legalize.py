@@ -8,13 +8,13 @@ from tosaic.ir import DType, Match, Node, Rule, constant, rewrite, unsupported, 
 from tosaic.ops import (
     ArgMax,
     Clamp,
+    Constraint,
     Conv,
     Function,
     Gather,
     MatMul,
     MaxPool,
     Peak,
-    Pin,
     Pow,
     Resize,
     Where,
@@ -37,8 +37,9 @@ from tosaic.ops import (
     take,
     total,
 )
-from tosaic.ops.kernel import fold_width
-from tosaic.targets import Target, limits
+from tosaic.ops.window import fold_width
+from tosaic.targets import Target
+from tosaic.targets.ethos_u import limits
 
 _MILD_DILATION = 64
 """Up to this, a kernel of any likely length stays within TOSA's longest window."""
@@ -57,7 +58,7 @@ def select_by_arithmetic(m: Match[Where]) -> Node:
     condition, yes, no = m.inputs
     if m.node.dtype is DType.BOOL:
         return maximum(minimum(condition, yes), minimum(logical_not(condition), no))
-    terms, same = [], Pin()  # On one scale, a value that is kept is not rounded again.
+    terms, same = [], Constraint()  # On one scale, a value that is kept is not rounded again.
     for truth, x in ((condition, yes), (logical_not(condition), no)):
         if x.value is not None and not x.value.isfinite().all():
             raise unsupported(

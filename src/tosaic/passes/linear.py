@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from tosaic.ir import DType, Match, Node, Op, located, rewrite
-from tosaic.ops import Add, Clamp, Concat, Conv, Mul, Pin, Table, Take, concat
-from tosaic.ops.kernel import Window
-from tosaic.targets import limits
+from tosaic.ops import Add, Clamp, Concat, Constraint, Conv, Mul, Table, Take, concat
+from tosaic.ops.window import Window
+from tosaic.targets.ethos_u import limits
 
 
-def _absorbs(reader: Op | None, offset: bool) -> bool:
+def _absorbs(user: Op | None, offset: bool) -> bool:
     """Padding is added after an offset, so a padded convolution cannot take one in."""
-    return isinstance(reader, Conv) and not (offset and any(reader.window.pad))
+    return isinstance(user, Conv) and not (offset and any(user.window.pad))
 
 
 @rewrite(Add, Mul)
@@ -29,8 +29,8 @@ def channel_arithmetic_to_convolution(m: Match[Add | Mul]) -> Node | None:
         return None
     if y.size != y.shape[-1] or not y.value.abs().max() < 1e4:
         return None
-    after = isinstance(x.op, Conv) and m.private(x)
-    before = all(_absorbs(reader, isinstance(m.op, Add)) for reader in m.readers(m.node))
+    after = isinstance(x.op, Conv) and m.single_use(x)
+    before = all(_absorbs(user, isinstance(m.op, Add)) for user in m.users(m.node))
     # On a few rows, reading each channel's scale would take longer than the arithmetic.
     alone = y.size == 1 or (m.node.origin.wide and x.size < 16 * depth)
     if alone and not (after or before):
@@ -47,7 +47,7 @@ def channel_arithmetic_to_convolution(m: Match[Add | Mul]) -> Node | None:
 def merge_into_previous(m: Match[Conv]) -> Node | None:
     """A pointwise convolution joins the one before it, if that takes fewer weights than both."""
     first, second = m.x.op, m.op
-    if not (isinstance(first, Conv) and second.pointwise and m.private(m.x)):
+    if not (isinstance(first, Conv) and second.pointwise and m.single_use(m.x)):
         return None
     if second.depthwise:
         weight = first.weight * second.weight
@@ -65,7 +65,7 @@ def merge_into_next(m: Match[Conv]) -> Node | None:
     first, second = m.x.op, m.op
     if not (isinstance(first, Conv) and first.pointwise and first.depthwise):
         return None
-    if not all(_absorbs(reader, _moves_zero(first, m.x)) for reader in m.readers(m.x)):
+    if not all(_absorbs(user, _moves_zero(first, m.x)) for user in m.users(m.x)):
         return None
     gain, offset = (_per_input(second, values) for values in (first.weight, first.bias))
     bias = second.bias + (second.weight * offset).sum((1, 2, 3))
@@ -75,7 +75,7 @@ def merge_into_next(m: Match[Conv]) -> Node | None:
 def _moves_zero(affine: Conv, node: Node) -> bool:
     """On a fixed grid, such as that of pixels, 0 may still be the nearest value to true padding."""
     source = node.inputs[0].op
-    coarse = isinstance(source, Pin) and not node.origin.wide and source.quant
+    coarse = isinstance(source, Constraint) and not node.origin.wide and source.quant
     step = coarse.scale if coarse else 0
     return bool((affine.bias.abs() > affine.weight.flatten().abs() * step * 0.501).any())
 
@@ -109,12 +109,12 @@ def absorb_channel_shuffle(m: Match[Conv]) -> Node | None:
 
 @rewrite(Take)
 def compute_only_taken_channels(m: Match[Take]) -> Node | None:
-    """Each reader of some channels gets a convolution, and so a scale, of its own."""
-    conv, depth, readers = m.x.op, m.x.shape[-1], m.readers(m.x)
+    """Each user of some channels gets a convolution, and so a scale, of its own."""
+    conv, depth, users = m.x.op, m.x.shape[-1], m.users(m.x)
     if not isinstance(conv, Conv) or conv.depthwise:
         return None
-    picks = [r for r in readers if isinstance(r, Take) and r.axis == m.x.rank - 1]
-    if len(picks) < len(readers) or sum(len(pick.indices) for pick in picks) > depth:
+    picks = [r for r in users if isinstance(r, Take) and r.axis == m.x.rank - 1]
+    if len(picks) < len(users) or sum(len(pick.indices) for pick in picks) > depth:
         return None
     if len(picks) > 1 and len(m.op.indices) % 8:  # The NPU computes eight channels at a time.
         return None
@@ -131,7 +131,7 @@ def take_before_activation(m: Match[Take]) -> Node | None:
     source = m.x.inputs[0]
     if not isinstance(source.op, Conv) or source.op.depthwise:
         return None
-    picks = [r for r in m.readers(m.x) + m.readers(source) if r is not m.x.op]
+    picks = [r for r in m.users(m.x) + m.users(source) if r is not m.x.op]
     if not all(
         isinstance(r, Take) and r.axis == m.op.axis and len(r.indices) % 8 == 0 for r in picks
     ):
@@ -149,11 +149,11 @@ def absorb_joined_sum(m: Match[Conv]) -> Node | None:
     before:  conv(concat(a, a + b), [U, V])
     after:   conv(concat(a, b), [U + V, V])
     """
-    if m.op.depthwise or m.x.op != Concat(m.x.rank - 1) or not m.private(m.x):
+    if m.op.depthwise or m.x.op != Concat(m.x.rank - 1) or not m.single_use(m.x):
         return None
     parts = list(m.x.inputs)
     for i, total in enumerate(parts):
-        if not (isinstance(total.op, Add) and m.private(total)):
+        if not (isinstance(total.op, Add) and m.single_use(total)):
             continue
         for (a, p), (b, q) in permutations(zip(total.inputs, total.op.weights, strict=True)):
             if a in parts and a.shape == b.shape:

@@ -18,10 +18,10 @@ from tosaic.ir import (
 )
 from tosaic.ops import Lowering, SemanticOp
 from tosaic.ops.lowering import reshaped
-from tosaic.passes import copies
-from tosaic.passes.unsigned import read_unsigned_cheaply
-from tosaic.passes.vela_faults import avoid_vela_faults
 from tosaic.targets import EthosU
+from tosaic.targets.ethos_u import copies
+from tosaic.targets.ethos_u.unsigned import read_unsigned_cheaply
+from tosaic.targets.ethos_u.vela.workarounds import apply_workarounds
 
 
 def lower(graph: Graph, b: Lowering) -> Graph:
@@ -35,7 +35,7 @@ def lower(graph: Graph, b: Lowering) -> Graph:
             return _cast(ports[node], out.dtype)
         if not isinstance(node.op, SemanticOp):
             return node
-        b.shares_input = len(graph.readers[node.inputs[0]]) > 1
+        b.shares_input = len(graph.users[node.inputs[0]]) > 1
         result = node.op.lower(b, out, *inputs)
         if (result.shape, result.dtype) != (out.shape, out.dtype):
             raise TypeError(f"{node} from {node.origin} was lowered to {result.type}")
@@ -54,7 +54,7 @@ def lower(graph: Graph, b: Lowering) -> Graph:
     if isinstance(b.target, EthosU):
         plain = read_unsigned_cheaply(plain, b.target)
         rules = [rule.given(b.target) for rule in copies.RULES]
-        plain = avoid_vela_faults(rewrite_graph(plain, rules, share=lambda op: False), b.target)
+        plain = apply_workarounds(rewrite_graph(plain, rules, share=lambda op: False), b.target)
     return verify(_with_ports_of(typed, _with_own_outputs(plain)), tosa.TosaOp, "lowering")
 
 
@@ -130,7 +130,8 @@ def activate_at_source(m: Match[Op]) -> Node | None:
         return None
     parts = [p.inputs[0] if isinstance(p.op, tosa.Reshape) else p for p in m.x.inputs]
     if not (
-        m.private(m.x, *m.x.inputs, *parts) and all(isinstance(p.op, tosa.Rescale) for p in parts)
+        m.single_use(m.x, *m.x.inputs, *parts)
+        and all(isinstance(p.op, tosa.Rescale) for p in parts)
     ):
         return None
     activated = (

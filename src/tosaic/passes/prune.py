@@ -10,10 +10,10 @@ from dataclasses import replace
 from tosaic.ir import Graph, Node, Shape, rebuild
 from tosaic.ops import (
     AlongAxis,
+    Constraint,
     Conv,
     MatMul,
     Permute,
-    Pin,
     Pointwise,
     Reduce,
     Reshape,
@@ -93,7 +93,7 @@ def _links(node: Node) -> list[dict[int, int]]:
     """For each operand, the result's axes that pass straight through from one of its own."""
     shape, axes = node.shape, range(node.rank)
     match op := node.op:
-        case Pin():
+        case Constraint():
             return []
         case Pointwise():
             return [{a: a for a in axes if x.shape[a] == shape[a]} for x in node.inputs]

@@ -1,7 +1,7 @@
 """Any chain of element-wise operators that depends on one tensor becomes one table."""
 
 from tosaic.ir import DType, Graph, Input, Node, TensorType, constant, rebuild
-from tosaic.ops import Clamp, FakeQuant, Function, Masked, Pin, Pointwise, Pow, Table, Where
+from tosaic.ops import Clamp, Constraint, FakeQuant, Function, Masked, Pointwise, Pow, Table, Where
 
 
 def fuse_tables(graph: Graph) -> Graph:
@@ -11,7 +11,7 @@ def fuse_tables(graph: Graph) -> Graph:
 
     def stands_alone(node: Node) -> bool:
         """Whether a node is computed in any case. A first clamp is free, and bounds the range."""
-        shown = node in outputs or any(reader not in roots for reader in graph.readers[node])
+        shown = node in outputs or any(user not in roots for user in graph.users[node])
         first_clamp = isinstance(node.op, Clamp) and node.inputs[0] not in roots
         return node not in roots or (node.dtype is DType.FLOAT32 and (shown or first_clamp))
 
@@ -30,7 +30,9 @@ def fuse_tables(graph: Graph) -> Graph:
     chains: dict[Node, tuple[Node, list[Node]]] = {}
     needed = set(outputs)
     for node in reversed(graph.nodes):
-        typing = isinstance(node.op, Pin)  # A last pin stays outside, to give the table its type.
+        typing = isinstance(
+            node.op, Constraint
+        )  # A last pin stays outside, to give the table its type.
         if node in needed and node in roots and node.dtype is DType.FLOAT32 and not typing:
             source, chain = chain_to(node)
             if len(chain) > 1 or isinstance(node.op, Function | Pow | Where):
@@ -59,7 +61,7 @@ def _roots(graph: Graph) -> dict[Node, Node]:
         if isinstance(node.op, FakeQuant):  # A table can round too, once its own input is rounded.
             if (root := roots.get(node.inputs[0])) and isinstance(root.op, FakeQuant):
                 roots[node] = root
-        elif isinstance(node.op, Pointwise) and not isinstance(node.op, Pin | Masked):
+        elif isinstance(node.op, Pointwise) and not isinstance(node.op, Constraint | Masked):
             sources = {roots.get(x, x) for x in _varying(node)}
             if len(sources) == 1 and (root := sources.pop()).dtype is not DType.INT32:
                 roots[node] = root

@@ -1,6 +1,6 @@
 """A compiled model: its ports, how it runs on the host, and its saved form."""
 
-from tosaic.backends.ports import Port, State
+from tosaic.ports.port import Port, State
 from tosaic.program.loading import load
 from tosaic.program.program import Program
 from tosaic.program.signature import Signature

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tosaic.errors import InvalidInput
-from tosaic.program.files import replace_files
+from tosaic.files import replace_files
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from tosaic.backends.camera import Camera
-from tosaic.backends.ports import Port, State
-from tosaic.backends.vela import NpuLayer, NpuProgram, Placement
+from tosaic.ports.camera import Camera
+from tosaic.ports.port import Port, State
 from tosaic.program.folder import SavedFolder, json_bytes
 from tosaic.program.signature import Signature
 from tosaic.program.structure import Structure
 from tosaic.targets import EthosU, Target
+from tosaic.targets.ethos_u.vela.compiler import NpuLayer, NpuProgram, Placement
 
 Files = dict[str, bytes]
 

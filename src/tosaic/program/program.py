@@ -7,17 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
-from tosaic.backends.deployment import Deployment
-from tosaic.backends.ports import Port
-from tosaic.backends.vela import NpuProgram
-from tosaic.backends.vgf import vgf_file
+from tosaic.export.deployment import Deployment
+from tosaic.export.formats import export
+from tosaic.export.vgf import vgf_file
 from tosaic.ir import Graph
+from tosaic.ports.port import Port
 from tosaic.program import manifest
-from tosaic.program.export import export
 from tosaic.program.folder import SavedFolder, write_folder
 from tosaic.program.signature import Signature
 from tosaic.report import Report
 from tosaic.targets import Target
+from tosaic.targets.ethos_u.vela.compiler import NpuProgram
 from tosaic.tosa import deserialize, simulate
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 from torch.utils._pytree import KeyPath, MappingKey, keystr, tree_leaves_with_path
 
-from tosaic.backends.ports import Port, State
 from tosaic.errors import InvalidInput
+from tosaic.ports.port import Port, State
 from tosaic.program.structure import Structure
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from tosaic.backends.deployment import import_extra
-from tosaic.backends.ports import Port
 from tosaic.errors import InvalidInput
+from tosaic.extras import import_extra
+from tosaic.files import replace_files
 from tosaic.ir import Graph
+from tosaic.ports.port import Port
 from tosaic.program import manifest
-from tosaic.program.files import replace_files
 from tosaic.program.folder import SavedFolder
 from tosaic.program.program import Program
 from tosaic.program.signature import Signature

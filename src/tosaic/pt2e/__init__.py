@@ -1,6 +1,6 @@
 """Quantisation with torchao's PT2E flow, above all for quantisation-aware training."""
 
-from tosaic.backends.deployment import import_extra
+from tosaic.extras import import_extra
 
 import_extra("torchao.quantization.pt2e", "qat")
 

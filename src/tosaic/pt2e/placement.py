@@ -56,7 +56,7 @@ class Placement:
             return
         if (source := self.leader(node.all_input_nodes[0]) if _moves(node) else None) is not None:
             self._leaders[node] = source
-        elif _is_real(node) and node.users and not _fuses_into_reader(node):
+        elif _is_real(node) and node.users and not _fuses_into_user(node):
             self.rounded.append(node)
             joined = node.all_input_nodes if name_of(node) in _JOINS else []
             leaders = {node, *filter(None, map(self.leader, joined))}
@@ -73,18 +73,18 @@ def _moves(node: fx.Node) -> bool:
     return node.target is getitem or name_of(node) in _MOVES
 
 
-def _fuses_into_reader(node: fx.Node) -> bool:
+def _fuses_into_user(node: fx.Node) -> bool:
     """Whether the compiler rounds only once, after the one operator that reads this."""
-    reader, *others = node.users
+    user, *others = node.users
     if others or node.op == "placeholder":
         return False
     if name_of(node) == "softmax":
-        while _moves(reader) and len(reader.users) == 1:
-            (reader,) = reader.users
-        return name_of(reader) in PRODUCTS
-    if name_of(reader) == "batch_norm":
+        while _moves(user) and len(user.users) == 1:
+            (user,) = user.users
+        return name_of(user) in PRODUCTS
+    if name_of(user) == "batch_norm":
         return name_of(node) in LAYERS
-    return name_of(reader) in _CLAMPS
+    return name_of(user) in _CLAMPS
 
 
 def _masked(nodes: Iterable[fx.Node]) -> set[fx.Node]:

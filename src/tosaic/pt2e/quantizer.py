@@ -9,12 +9,12 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torchao.quantization.pt2e import quantizer as torchao
 
-from tosaic.frontend.origins import origin_of
+from tosaic.choices import choose
+from tosaic.driver.samples import SEEN_SAMPLES
+from tosaic.importers.torch.origins import origin_of
 from tosaic.ir import Origin
-from tosaic.pipeline.samples import SEEN_SAMPLES
 from tosaic.pt2e.placement import LAYERS, PRODUCTS, TRANSPOSED, Placement, name_of
 from tosaic.pt2e.specs import Scheme
-from tosaic.targets.target import choose
 
 _SAMPLES_KEPT = 64
 

@@ -10,17 +10,17 @@ from tosaic.ir import DType, Graph, Node, Quant, TensorType, constant, rebuild
 from tosaic.ops import (
     Add,
     Concat,
+    Constraint,
     Conv,
     Lowering,
     Permute,
-    Pin,
     Pointwise,
     Reshape,
     Table,
     Take,
 )
 from tosaic.quantize.channels import FIXED, find_channels
-from tosaic.quantize.groups import is_real, moves, real_operands
+from tosaic.quantize.groups import is_real, preserves_scale, real_operands
 from tosaic.quantize.recipe import Recipe, Weights, names, same_weights
 from tosaic.quantize.sensitivity import along_inputs, convolutions
 from tosaic.quantize.weights import Rows, nudged, rounded
@@ -84,7 +84,7 @@ def apply(graph: Graph, recipe: Recipe) -> Applied:
         if port := recipe.outputs.get(str(i)):
             if shift or _storable(port)[1]:
                 raise _misfit(f"it gives output {i} a zero point that it cannot have")
-            y = Node(Pin(), (y,), port.shaped(y.shape), y.origin)
+            y = Node(Constraint(), (y,), port.shaped(y.shape), y.origin)
         outputs.append(
             Node(_Relabel(), (y,), types[node].shaped(y.shape), y.origin) if shift else y
         )
@@ -98,7 +98,7 @@ def _check_fit(
     if shapes != recipe.input_shapes:
         raise _misfit(f"it is for inputs of {list(map(list, recipe.input_shapes))}")
     for node in filter(is_real, graph.nodes):
-        if name[node] not in recipe.tensors and not (moves(node) and real_operands(node)):
+        if name[node] not in recipe.tensors and not (preserves_scale(node) and real_operands(node)):
             raise _misfit(f"it has no scale for {name[node]}")
     for stray in sorted(recipe.tensors.keys() - set(name.values()))[:1]:
         raise _misfit(f"it has a scale for {stray}, which the model lacks")
@@ -122,7 +122,7 @@ def _misfit(reason: str) -> InvalidInput:
 
 
 def _gains(graph: Graph, plans: dict[Node, Weights]) -> dict[Node, Tensor]:
-    """Follows each layer's gains to their readers, so that no recipe can change the function."""
+    """Follows each layer's gains to their users, so that no recipe can change the function."""
     given = {node: torch.tensor(plan.gains) for node, plan in plans.items() if plan.gains}
     if not given:
         return {}
@@ -187,7 +187,7 @@ def can_shift(node: Node) -> bool:
 
 
 def _may_shift(node: Node, shift: float, operands: list[float]) -> bool:
-    inherited = shift if moves(node) else 0
+    inherited = shift if preserves_scale(node) else 0
     return (not shift or can_shift(node)) and all(x == inherited for x in operands)
 
 

@@ -132,8 +132,8 @@ class Market:
 
     def _widening(self, groups: list[Group], noises: dict[Group, float]) -> _Offer:
         members = [node for group in groups for node in group.members]
-        readers = (reader for node in members for reader in self._graph.readers[node])
-        touched = list(dict.fromkeys([*members, *readers]))
+        users = (user for node in members for user in self._graph.users[node])
+        touched = list(dict.fromkeys([*members, *users]))
         before, after = (self._cost(touched, self._width(more)) for more in ((), set(groups)))
         relief = sum(noises.get(group, 0) for group in groups)
         return _Offer(relief, after - before, [(node, 1) for node in members], tuple(groups))

@@ -15,12 +15,12 @@ from tosaic.ops import (
     Add,
     Clamp,
     Concat,
+    Constraint,
     Conv,
     Extreme,
     MaxPool,
     Mul,
     Permute,
-    Pin,
     Reduce,
     Reshape,
     Resize,
@@ -128,7 +128,7 @@ def _commutes(node: Node) -> bool:
             return order[-1] == node.rank - 1
         case Reduce(axes):
             return node.rank - 1 not in axes
-        case Pin(dtype):
+        case Constraint(dtype):
             return dtype is None
         case Table() as table:
             x = torch.logspace(-6, 6, 25)

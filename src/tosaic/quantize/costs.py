@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 
 from tosaic.ir import Node
-from tosaic.ops import Clamp, Conv, Gather, MatMul, Pin, Reshape, Table, Take
-from tosaic.targets import EthosU, Target, limits
+from tosaic.ops import Clamp, Constraint, Conv, Gather, MatMul, Reshape, Table, Take
+from tosaic.targets import EthosU, Target
+from tosaic.targets.ethos_u import limits
 
 Width = Callable[[Node], int]
 """The bytes of each element of a node."""
@@ -25,7 +26,9 @@ class Costs:
 
     def cycles(self, node: Node, width: Width, bits: float = USUAL_BITS) -> float:
         op, npu = node.op, self._npu
-        free = isinstance(op, Reshape | Clamp | Pin) or (isinstance(op, Take) and op.is_slice)
+        free = isinstance(op, Reshape | Clamp | Constraint) or (
+            isinstance(op, Take) and op.is_slice
+        )
         if free or not node.inputs:
             return 0.0
         operands = [x for x in node.inputs if x.value is None]

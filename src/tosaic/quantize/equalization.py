@@ -17,7 +17,7 @@ from tosaic.ops import Clamp
 from tosaic.quantize.channels import FIXED, Channels, clamp_limit
 from tosaic.quantize.groups import Group, distinct
 from tosaic.quantize.sensitivity import Sensitivity, convolutions
-from tosaic.quantize.statistics import Extent, Statistics
+from tosaic.quantize.statistics import Observer, Statistics
 
 _NORM = 8
 """A norm of this order stands for the widest channel. Lower orders equalise less fully."""
@@ -100,11 +100,11 @@ def _tensor_terms(
     for group in distinct(statistics.groups):
         if not any(node in channels.classes for node in group.members):
             continue
-        extents = [statistics.extents[node] for node in group.exits]
-        low, high = min(e.span[0] for e in extents), max(e.span[1] for e in extents)
+        observers = [statistics.observers[node] for node in group.exits]
+        low, high = min(e.span[0] for e in observers), max(e.span[1] for e in observers)
         widest = max(high, -low) or 1.0
         steps = (1 << (16 if group in wide else 8)) * widest / (max(high, 0) - min(low, 0) or 1.0)
-        reaches = [(n, _reach(e)) for n, e in zip(group.exits, extents, strict=True)]
+        reaches = [(n, _reach(e)) for n, e in zip(group.exits, observers, strict=True)]
         effects = []
         for node in group.sources:
             rms = sensitivity.powers[node].sqrt()
@@ -131,10 +131,10 @@ def _classed(channels: Channels, node: Node, values: Tensor) -> tuple[Tensor, Te
     return channels.classes.get(node, torch.full(values.shape, FIXED)), values
 
 
-def _reach(extent: Extent) -> Tensor:
+def _reach(observer: Observer) -> Tensor:
     """How far each channel goes: steadier than its maximum, which new samples would pass."""
-    order = min(max(math.log2(extent.rows), 2), 16)
-    peaks = torch.maximum(extent.highs, -extent.lows).double()
+    order = min(max(math.log2(observer.rows), 2), 16)
+    peaks = torch.maximum(observer.highs, -observer.lows).double()
     return peaks.pow(order).mean(0).pow(1 / order).float()
 
 
@@ -152,8 +152,8 @@ def _limits(
     least[FIXED] = most[FIXED] = 1
     for node, classes in channels.classes.items():
         if isinstance(node.op, Clamp) and (limit := clamp_limit(node.op)) < torch.inf:
-            extent = statistics.extents[node]
-            peaks = torch.maximum(extent.highs.amax(0), -extent.lows.amin(0))
+            observer = statistics.observers[node]
+            peaks = torch.maximum(observer.highs.amax(0), -observer.lows.amin(0))
             if (power := sensitivity.powers.get(node.inputs[0])) is not None:
                 peaks = peaks.maximum(_SILENT_REACH * power.sqrt())
             least[classes] = 1

@@ -14,7 +14,7 @@ def apply_given_scales(graph: Graph, state_count: int) -> Graph:
         group = groups[node]
         if group.dtype and group.quant:
             return TensorType((), group.dtype, group.quant)
-        if not graph.readers[node] and node not in graph.outputs:
+        if not graph.users[node] and node not in graph.outputs:
             return TensorType((), DType.INT8, Quant(1.0))
         if group.sources == (node,) and isinstance(node.op, Conv) and _averages(node.op):
             x = inputs[0].type  # A step within one operator, such as a resize along one axis.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from tosaic.ir import DType, Graph, Input, Node, Quant
-from tosaic.ops import Pin, Resize
+from tosaic.ops import Constraint, Resize
 
 T = TypeVar("T", bound=Hashable)
 _Given = tuple[DType | None, Quant | None]
@@ -22,16 +22,16 @@ class Group:
     """Whether the model's caller gives or gets a member. State stays on the device."""
     dtype: DType | None
     quant: Quant | None
-    """What a Pin has fixed."""
+    """What a Constraint has fixed."""
 
 
 def is_real(node: Node) -> bool:
-    """Whether a node needs a scale. Constants take theirs from their readers."""
+    """Whether a node needs a scale. Constants take theirs from their users."""
     return node.dtype is DType.FLOAT32 and node.value is None
 
 
-def moves(node: Node) -> bool:
-    return bool(getattr(node.op, "moves", False))
+def preserves_scale(node: Node) -> bool:
+    return bool(getattr(node.op, "preserves_scale", False))
 
 
 def real_operands(node: Node) -> list[Node]:
@@ -46,12 +46,12 @@ def find_groups(graph: Graph, state_count: int) -> dict[Node, Group]:
     groups: dict[Node, Group] = {}
     for members in partition(filter(is_real, graph.nodes), ties):
         inside = set(members)
-        selecting = {n for n in members if moves(n) and not isinstance(n.op, Resize)}
+        selecting = {n for n in members if preserves_scale(n) and not isinstance(n.op, Resize)}
         passing = {n for n in selecting if (xs := real_operands(n)) and inside.issuperset(xs)}
         used = [
             n
             for n in members
-            if n in outputs or not (graph.readers[n] and selecting.issuperset(graph.readers[n]))
+            if n in outputs or not (graph.users[n] and selecting.issuperset(graph.users[n]))
         ]
         group = Group(
             tuple(members),
@@ -83,18 +83,18 @@ def partition(items: Iterable[T], ties: Iterable[tuple[T, T]]) -> list[list[T]]:
 
 
 def _ties(graph: Graph, state_count: int) -> Iterator[tuple[Node, Node]]:
-    first_use: dict[Pin, Node] = {}
+    first_use: dict[Constraint, Node] = {}
     for node in graph.nodes:
-        if isinstance(node.op, Pin) and node.op.dtype is None:
+        if isinstance(node.op, Constraint) and node.op.dtype is None:
             yield node, first_use.setdefault(node.op, node)
-        if moves(node):
+        if preserves_scale(node):
             yield from ((node, x) for x in node.inputs)
     for i in range(1, state_count + 1):
         yield graph.inputs[-i], graph.outputs[-i]
 
 
 def _given_types(graph: Graph) -> dict[Node, _Given]:
-    """A Pin's type reaches only as far as it clips nothing that the Pin itself does not."""
+    """A given type spreads to neighbours, as far as that clips nothing more."""
     given: dict[Node, _Given] = {}
     outputs = set(graph.outputs)
 
@@ -103,11 +103,15 @@ def _given_types(graph: Graph) -> dict[Node, _Given]:
             given[node] = only
 
     for node in reversed(graph.nodes):
-        if isinstance(node.op, Pin) and node.op.dtype:
+        if isinstance(node.op, Constraint) and node.op.dtype:
             given[node] = node.op.dtype, node.op.quant
         elif node not in outputs:
-            inherit(node, {given.get(r) if moves(r) else None for r in graph.readers[node]})
+            inherit(node, {given.get(r) if preserves_scale(r) else None for r in graph.users[node]})
     for node in graph.nodes:
-        if moves(node) and node not in given and not isinstance(node.op, Pin | Input):
+        if (
+            preserves_scale(node)
+            and node not in given
+            and not isinstance(node.op, Constraint | Input)
+        ):
             inherit(node, {given.get(x) for x in real_operands(node)})
     return given

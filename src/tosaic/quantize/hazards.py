@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from tosaic.ir import Input, Node
-from tosaic.ops import Concat, Conv, Masked, Pin
+from tosaic.ops import Concat, Constraint, Conv, Masked
 from tosaic.quantize.groups import distinct, real_operands
 from tosaic.quantize.planning import Plan
 from tosaic.quantize.statistics import Statistics
@@ -40,9 +40,9 @@ def _joined(statistics: Statistics, plan: Plan) -> Iterator[str]:
             continue
         spans = {}
         for part in real_operands(node):
-            extent, gains = statistics.extents[part], plan.gains.get(part, 1.0)
-            stored = (extent.highs * gains).max() - (extent.lows * gains).min()
-            spans[extent.span] = stored.item() / plan.types[node].scale
+            observer, gains = statistics.observers[part], plan.gains.get(part, 1.0)
+            stored = (observer.highs * gains).max() - (observer.lows * gains).min()
+            spans[observer.span] = stored.item() / plan.types[node].scale
         varying = [span for span in spans if span[0] < span[1]]
         narrow, wide = (pick(varying, key=spans.__getitem__, default=(0, 0)) for pick in (min, max))
         if varying and spans[narrow] < min(_FEWEST_STEPS, spans[wide] / _FEWEST_STEPS):
@@ -61,12 +61,14 @@ def _saturated(statistics: Statistics, plan: Plan) -> Iterator[str]:
     """Only a scale that was given can clip much: a chosen one clips what costs least."""
     for node in statistics.groups:
         if not (
-            isinstance(node.op, Pin) and node.op.quant and node.inputs[0] in statistics.extents
+            isinstance(node.op, Constraint)
+            and node.op.quant
+            and node.inputs[0] in statistics.observers
         ):
             continue
         source, type = node.inputs[0], plan.types[node]
         low, high = type.decode(torch.tensor([type.dtype.min, type.dtype.max])).tolist()
-        values = statistics.extents[source].glimpse
+        values = statistics.observers[source].subsample
         beyond = (values > high + type.scale) | (values < low - type.scale)
         if (share := beyond.float().mean().item()) > _MOST_SATURATED:
             yield (
@@ -80,7 +82,7 @@ def _dead(statistics: Statistics, plan: Plan) -> Iterator[str]:
     state = graph.inputs[len(graph.inputs) - statistics.state_count :]
     for group in distinct(statistics.groups):
         source = group.sources[0]
-        silent = all(statistics.extents[node].span == (0, 0) for node in group.exits)
+        silent = all(statistics.observers[node].span == (0, 0) for node in group.exits)
         if silent and isinstance(source.op, Input | Conv) and source not in state:
             yield (
                 f"{_described(source)} was zero on every calibration sample, so its range is a "

@@ -8,7 +8,7 @@ from tosaic.ir import Node, TensorType
 from tosaic.quantize.bargain import Market
 from tosaic.quantize.channels import find_channels
 from tosaic.quantize.equalization import equalise
-from tosaic.quantize.groups import distinct, moves, real_operands
+from tosaic.quantize.groups import distinct, preserves_scale, real_operands
 from tosaic.quantize.layers import Layer
 from tosaic.quantize.ranges import Ranges
 from tosaic.quantize.recipe import Recipe, Weights, names
@@ -101,7 +101,9 @@ class Planner:
         name = names(graph)
 
         def inherits(node: Node) -> bool:
-            return moves(node) and [types[x] for x in real_operands(node)[:1]] == [types[node]]
+            return preserves_scale(node) and [types[x] for x in real_operands(node)[:1]] == [
+                types[node]
+            ]
 
         return Recipe(
             self._target.name,

@@ -10,7 +10,7 @@ from torch import Tensor
 from tosaic.ir import DType, Node, Quant, TensorType
 from tosaic.ops import Clamp, Gather, Masked, Table
 from tosaic.quantize.channels import Channels
-from tosaic.quantize.groups import Group, is_real, moves
+from tosaic.quantize.groups import Group, is_real, preserves_scale
 from tosaic.quantize.statistics import Statistics
 
 Span = tuple[float, float]
@@ -36,7 +36,7 @@ class Ranges:
     def __init__(self, statistics: Statistics, channels: Channels, cautious: bool) -> None:
         self._channels = channels
         self._room = (1 + 0.5 / statistics.count**2) * (_CAUTION if cautious else 1)
-        self._graph, self._extents = statistics.graph, statistics.extents
+        self._graph, self._observers = statistics.graph, statistics.observers
         self._groups = statistics.groups
         self._outputs = set(self._graph.outputs)
         self._masked = {group for x, group in self._groups.items() if isinstance(x.op, Masked)}
@@ -53,7 +53,7 @@ class Ranges:
         spans = [self._useful(node, dtype, gains) for node in exits]
         low, high = _hull([*spans, *self._required(self._groups[exits[0]])])
         if gains.keys().isdisjoint(exits) and (grid := self._grid(tuple(exits))):
-            seen = _hull([(0.0, 0.0), *(self._extents[node].span for node in exits)])
+            seen = _hull([(0.0, 0.0), *(self._observers[node].span for node in exits)])
             for span in (_hull([seen, (low, high)]), seen):
                 slack = 1 + 0.1 / dtype.max  # For `_tidy`; the far end is still within a step.
                 if parts := math.floor(grid / covering(span, dtype).scale * slack):
@@ -67,11 +67,13 @@ class Ranges:
         return parts > 0.5 and abs(parts - round(parts)) < 1e-6
 
     def _useful(self, node: Node, dtype: DType, gains: dict[Node, Tensor]) -> Span:
-        extent = self._extents[node]
+        observer = self._observers[node]
         if self._groups[node] in self._masked:
             return 0.0, 0.0  # Its extremes are the mask's: see `_required`.
-        lows, highs = (x * gains[node] if node in gains else x for x in (extent.lows, extent.highs))
-        low, high = (lows.min().item(), highs.max().item()) if node in gains else extent.span
+        lows, highs = (
+            x * gains[node] if node in gains else x for x in (observer.lows, observer.highs)
+        )
+        low, high = (lows.min().item(), highs.max().item()) if node in gains else observer.span
         if dtype is DType.INT8:
             low, high = self._least_error(node, lows, highs, (low, high))
         else:
@@ -80,14 +82,16 @@ class Ranges:
         return span if node in gains else _within(span, self._visible(node, dtype))
 
     def _least_error(self, node: Node, lows: Tensor, highs: Tensor, seen: Span) -> Span:
-        extent, width = self._extents[node], seen[1] - seen[0]
+        observer, width = self._observers[node], seen[1] - seen[0]
         centre = 0.0 if seen[0] <= 0 <= seen[1] else sum(seen) / 2
-        count, tables = extent.rows * extent.depth, self._only_tables(node)
+        count, tables = observer.rows * observer.depth, self._only_tables(node)
         rounding = count / (12 * 255**2) / _CLIP_COST
         read: Callable[[Tensor], Tensor] = torch.clone
         if len(tables) == 1 and tables[0] not in self._channels.classes:
             read, step = tables[0].op.evaluate, width / 255 + 1e-30
-            slopes = (read(extent.glimpse + step / 2) - read(extent.glimpse - step / 2)) / step
+            slopes = (
+                read(observer.subsample + step / 2) - read(observer.subsample - step / 2)
+            ) / step
             sharpness = slopes.square().mean().nan_to_num(0, 0).item()
             jumps = sharpness > _JUMPY * slopes.abs().mean().item() ** 2
         else:
@@ -109,10 +113,10 @@ class Ranges:
         return ends[0], ends[1]
 
     def _only_tables(self, node: Node) -> list[Node]:
-        """A tensor's readers, if they are all tables."""
-        readers = self._graph.readers[node]
-        only = node not in self._outputs and all(isinstance(r.op, Table) for r in readers)
-        return readers if only else []
+        """A tensor's users, if they are all tables."""
+        users = self._graph.users[node]
+        only = node not in self._outputs and all(isinstance(r.op, Table) for r in users)
+        return users if only else []
 
     def _required(self, group: Group) -> Iterable[Span]:
         for node in group.members:
@@ -124,9 +128,9 @@ class Ranges:
 
     def _far(self, node: Node) -> Span:
         """More than a tensor is likely ever to span."""
-        if node not in self._extents:
+        if node not in self._observers:
             return self._possible[node]
-        low, high = self._extents[node].span
+        low, high = self._observers[node].span
         return _within((_HEADROOM * min(low, 0), _HEADROOM * max(high, 0)), self._possible[node])
 
     def _bounds(self, node: Node) -> Span:
@@ -138,7 +142,7 @@ class Ranges:
         if isinstance(node.op, Table) and node not in self._channels.classes:
             y = self._curve(node)[1]
             return _within((y.min().item(), y.max().item()), self._resolved(node))
-        if not (is_real(node) and moves(node)):
+        if not (is_real(node) and preserves_scale(node)):
             return EVERYTHING
         span = _hull(self._possible[x] for x in node.inputs if x.dtype is DType.FLOAT32)
         return _within(span, (node.op.low, node.op.high)) if isinstance(node.op, Clamp) else span
@@ -146,7 +150,7 @@ class Ranges:
     def _resolved(self, table: Node) -> Span:
         """Near a pole at zero, a table is no use past what it gives for one step of 16 bits."""
         source = table.inputs[0]
-        if source not in self._extents:
+        if source not in self._observers:
             return EVERYTHING
         low, high = self._far(source)
         x = torch.tensor([high, low]) / DType.INT16.max
@@ -158,10 +162,10 @@ class Ranges:
     def _tabulate(self, table: Node) -> tuple[Tensor, Tensor]:
         """A table's operands and results: on an even grid, and then at values that it met."""
         source = table.inputs[0]
-        if source not in self._extents:
+        if source not in self._observers:
             return (x := torch.tensor([False, True])), table.op.evaluate(x)
-        extent = self._extents[source]
-        met = torch.cat([extent.glimpse, torch.tensor(extent.span)])
+        observer = self._observers[source]
+        met = torch.cat([observer.subsample, torch.tensor(observer.span)])
         x = torch.cat([torch.linspace(*self._far(source), _KNOTS), met])
         return x, table.op.evaluate(x).nan_to_num(0.0, math.inf, -math.inf)
 
@@ -185,10 +189,10 @@ class Ranges:
         return x[max(first - 1, 0)].item(), x[min(last + 1, _KNOTS - 1)].item()
 
     def _find_grid(self, exits: tuple[Node, ...]) -> float | None:
-        extents = [self._extents[node] for node in exits]
-        if not _common_step(extents[0].glimpse):
+        observers = [self._observers[node] for node in exits]
+        if not _common_step(observers[0].subsample):
             return None
-        seen = [x.flatten() for e in extents for x in (e.glimpse, e.lows, e.highs)]
+        seen = [x.flatten() for e in observers for x in (e.subsample, e.lows, e.highs)]
         return _common_step(torch.cat(seen))
 
 

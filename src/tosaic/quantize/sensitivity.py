@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tosaic.ir import Graph, Node, evaluate, rebuild
-from tosaic.ops import Conv, FakeQuant, Pin, Table
+from tosaic.ops import Constraint, Conv, FakeQuant, Table
 from tosaic.progress import track
 from tosaic.quantize.compensation import MAX_CHANNELS, Compensation
 from tosaic.quantize.groups import distinct, is_real, real_operands
@@ -54,9 +54,9 @@ def convolutions(graph: Graph) -> dict[Conv, list[Node]]:
 
 def _input_means(statistics: Statistics, uses: list[Node]) -> Tensor:
     """Drawn towards zero where there are too few rows to trust."""
-    extents = [statistics.extents[node.inputs[0]] for node in uses]
-    total = torch.stack([extent.total for extent in extents]).sum(0)
-    rows = sum(extent.rows for extent in extents)
+    observers = [statistics.observers[node.inputs[0]] for node in uses]
+    total = torch.stack([observer.total for observer in observers]).sum(0)
+    rows = sum(observer.rows for observer in observers)
     return total / rows * min(rows / 4, 1)
 
 
@@ -98,7 +98,7 @@ class _Prober:
 
     def _differentiable(self, node: Node, inputs: tuple[Node, ...]) -> Node:
         op = self._learners.get(node.op, node.op) if isinstance(node.op, Conv) else node.op
-        op = Pin(op.dtype, op.quant) if isinstance(op, FakeQuant) else op
+        op = Constraint(op.dtype, op.quant) if isinstance(op, FakeQuant) else op
         twin = Node(op, inputs, node.type, node.origin)
         self._originals[twin] = node
         return twin
@@ -195,12 +195,12 @@ def _ends(statistics: Statistics) -> dict[Node, float]:
     for node in graph.nodes:
         if not is_real(node) or _is_staircase(node, statistics):
             ends += real_operands(node)
-    energies = {node: statistics.extents[node].power * node.size for node in ends}
+    energies = {node: statistics.observers[node].power * node.size for node in ends}
     return {node: energy**-0.5 for node, energy in energies.items() if energy > 1e-30}
 
 
 def _is_staircase(node: Node, statistics: Statistics) -> bool:
     if not (isinstance(node.op, Table) and is_real(node.inputs[0])):
         return False
-    x = torch.linspace(*statistics.extents[node.inputs[0]].span, 64)
+    x = torch.linspace(*statistics.observers[node.inputs[0]].span, 64)
     return bool((node.op.evaluate(x) == node.op.evaluate(x * 1.001)).float().mean() > 0.9)

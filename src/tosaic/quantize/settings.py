@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
+from tosaic.choices import choose
 from tosaic.errors import InvalidInput
 from tosaic.ir import DType, Graph, Node
-from tosaic.targets.target import choose
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tosaic.errors import InvalidInput
 from tosaic.ir import Graph, Input, Node, evaluate
-from tosaic.ops import Clamp, Concat, Pin
+from tosaic.ops import Clamp, Concat, Constraint
 from tosaic.quantize.groups import Group, distinct, find_groups, real_operands
 
 Sample = Sequence[Tensor]
@@ -20,11 +20,11 @@ _TAIL_VALUES = 1 << 15
 """About how many of a tensor's extremes are kept, on each side."""
 _BATCH_VALUES = 1 << 14
 """Small tensors wait until there are this many values, since each reduction has a fixed cost."""
-_GLIMPSE = 509
+_SUBSAMPLE = 509
 _RESTARTS = 32
 
 
-class Extent:
+class Observer:
     """What one tensor held, by channel: its last axis.
 
     Rows are dealt in turn into a fixed number of slots, each of which keeps its extremes. The rare
@@ -37,7 +37,7 @@ class Extent:
         self.total = torch.zeros(self.depth)
         self.energy = 0.0
         self.highs = self.lows = torch.empty(0, self.depth)
-        self.glimpse = torch.empty(0)
+        self.subsample = torch.empty(0)
         """A few ordinary values."""
         self._slots = min(max(_TAIL_VALUES // self.depth, 16), 1024)
         self._waiting: list[Tensor] = []
@@ -53,7 +53,7 @@ class Extent:
         x = torch.stack(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
         x, slots = x.reshape(-1, self.depth).contiguous(), len(self._waiting) * self._slots // 16
         if not self.rows:
-            self.glimpse = x.flatten()[:: x.numel() // _GLIMPSE | 1].clone()
+            self.subsample = x.flatten()[:: x.numel() // _SUBSAMPLE | 1].clone()
         self._waiting, self.rows, self.total = [], self.rows + len(x), self.total + x.sum(0)
         self.energy += torch.dot(x.flatten(), x.flatten()).item()
         self.highs, self.lows = (
@@ -84,8 +84,8 @@ class Statistics:
     graph: Graph
     state_count: int
     groups: dict[Node, Group]
-    extents: dict[Node, Extent]
-    """Of every exit, input and clamp, and what each concatenation and given Pin reads."""
+    observers: dict[Node, Observer]
+    """Of every exit, input and clamp, and what each concatenation and given Constraint reads."""
     count: int
     held: list[Sample]
     """Whole samples from all through the stream, each with the state that it met."""
@@ -107,18 +107,20 @@ def calibrate(graph: Graph, samples: Iterable[Sample], state_count: int) -> Stat
     groups = find_groups(graph, state_count)
     exits = {node for group in distinct(groups) for node in group.exits}
     joins = (
-        n for n in groups if isinstance(n.op, Concat) or (isinstance(n.op, Pin) and n.op.quant)
+        n
+        for n in groups
+        if isinstance(n.op, Concat) or (isinstance(n.op, Constraint) and n.op.quant)
     )
     parts = {x for node in joins for x in real_operands(node)}
-    extents = {
-        node: Extent(node)
+    observers = {
+        node: Observer(node)
         for node in graph.nodes
         if node in exits or node in parts or (node in groups and isinstance(node.op, Input | Clamp))
     }
 
     def watch(node: Node, value: Tensor) -> Tensor:
-        if node in extents:
-            extents[node].add(value)
+        if node in observers:
+            observers[node].add(value)
         return value
 
     room = _HELD_BYTES // max(sum(x.type.bytes for x in graph.inputs), 1)
@@ -135,12 +137,12 @@ def calibrate(graph: Graph, samples: Iterable[Sample], state_count: int) -> Stat
             held.append(sample)
         if len(held) > room:
             held, stride = held[::2], 2 * stride
-    for extent in extents.values():
-        extent.flush()
-    for node in (n for n in extents if n in exits):
-        if not all(abs(end) < 1e30 for end in extents[node].span):
+    for observer in observers.values():
+        observer.flush()
+    for node in (n for n in observers if n in exits):
+        if not all(abs(end) < 1e30 for end in observers[node].span):
             raise InvalidInput(
                 f"{node.origin} gives NaN or infinity on the calibration data",
                 "check that the samples are prepared as the model expects",
             )
-    return Statistics(graph, state_count, groups, extents, count, held)
+    return Statistics(graph, state_count, groups, observers, count, held)

@@ -33,7 +33,7 @@ class Tensors:
 
     def only_leaves(self, group: Group) -> bool:
         """Whether a group's values go nowhere but to the model's caller."""
-        return all(node in self._outputs and not self._graph.readers[node] for node in group.exits)
+        return all(node in self._outputs and not self._graph.users[node] for node in group.exits)
 
     def noise(self, node: Node, effects: Tensor) -> float:
         type, gains = self.types[node], self._gains.get(node)
@@ -72,6 +72,6 @@ class Tensors:
         """The finest 32-bit type in which no sum of a product's elements can overflow."""
         assert isinstance(product.op, Mul)
         x, y = (self.types[operand] for operand in product.inputs)
-        count = max(product.size // total.size for total in self._graph.readers[product])
+        count = max(product.size // total.size for total in self._graph.users[product])
         shift = max(x.dtype.bits + y.dtype.bits + (count - 1).bit_length() - 31, 0)
         return TensorType((), DType.INT32, Quant(x.scale * y.scale * product.op.gain * 2**shift))

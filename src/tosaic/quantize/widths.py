@@ -7,7 +7,7 @@ from operator import or_
 
 from tosaic.ir import DType, Graph, Node
 from tosaic.ops import Add, Masked, MatMul, Mul, Pointwise, Sum, Table
-from tosaic.quantize.groups import Group, distinct, moves, partition, real_operands
+from tosaic.quantize.groups import Group, distinct, partition, preserves_scale, real_operands
 from tosaic.quantize.settings import Settings
 from tosaic.quantize.statistics import Statistics
 
@@ -30,11 +30,13 @@ def find_widths(statistics: Statistics, asked: dict[Node, DType], settings: Sett
     drifting = _accumulators(statistics)
     wide, free, narrow_ports = set(), [], set()
     for group in distinct(groups):
-        readers = [reader for node in group.exits for reader in graph.readers[node]]
-        wishes = {asked.get(node) for node in (*group.members, *readers)}
+        users = [user for node in group.exits for user in graph.users[node]]
+        wishes = {asked.get(node) for node in (*group.members, *users)}
         wish = next((dtype for dtype in (DType.INT16, DType.INT8) if dtype in wishes), None)
         dtype = group.dtype or wish or settings.precision
-        inside = readers and any(node.origin.wide and not moves(node) for node in group.sources)
+        inside = users and any(
+            node.origin.wide and not preserves_scale(node) for node in group.sources
+        )
         masked = any(isinstance(node.op, Masked) for node in group.sources)
         kept = group.is_port and dtype is DType.INT8 and not settings.widen_ports
         if kept:
@@ -61,7 +63,7 @@ def find_widths(statistics: Statistics, asked: dict[Node, DType], settings: Sett
 
 def is_only_summed(node: Node, graph: Graph) -> bool:
     product = isinstance(node.op, Mul) and len(real_operands(node)) == 2
-    summed = all(isinstance(reader.op, Sum) for reader in graph.readers[node])
+    summed = all(isinstance(user.op, Sum) for user in graph.users[node])
     return product and summed and node not in graph.outputs
 
 

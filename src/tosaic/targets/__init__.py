@@ -1,6 +1,6 @@
 """What a model can be compiled for. Importing this does not import torch."""
 
-from tosaic.targets.ethos_u import EthosU
+from tosaic.targets.ethos_u.system import EthosU
 from tosaic.targets.names import all_targets, resolve_target
 from tosaic.targets.target import Target
 

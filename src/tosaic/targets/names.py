@@ -1,8 +1,9 @@
 """Targets by name."""
 
+from tosaic.choices import choose
 from tosaic.errors import InvalidInput
-from tosaic.targets.ethos_u import USUAL_SYSTEMS, EthosU
-from tosaic.targets.target import Target, choose
+from tosaic.targets.ethos_u.system import USUAL_SYSTEMS, EthosU
+from tosaic.targets.target import Target
 
 _NAMES = (*USUAL_SYSTEMS, "TOSA-1.0+INT", "TOSA-1.0+FP", "vgf")
 

@@ -13,7 +13,7 @@ from tosaic.cli.options import chosen_pixels, chosen_target
 from tosaic.cli.ports import cameras, fed, port_types
 from tosaic.cli.result import Result
 from tosaic.errors import TosaicWarning
-from tosaic.frontend import load_exported
+from tosaic.importers.torch import load_exported
 
 
 def main(options: Namespace) -> Result:

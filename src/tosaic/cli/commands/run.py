@@ -16,8 +16,8 @@ from tosaic.cli.options import chosen_pixels
 from tosaic.cli.ports import fed
 from tosaic.cli.result import Result
 from tosaic.errors import InvalidInput
+from tosaic.files import replace_files
 from tosaic.program import Port, load
-from tosaic.program.files import replace_files
 from tosaic.progress import track
 
 VALUES_SHOWN = 12

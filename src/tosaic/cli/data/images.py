@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from tosaic.backends.camera import WHITE
 from tosaic.cli.data.slot import Array, Slot, Source
 from tosaic.errors import InvalidInput, TosaicWarning
+from tosaic.ports.camera import WHITE
 
 MAX_PIXELS = 80_000_000
 FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tosaic.backends.camera import Feed
 from tosaic.errors import InvalidInput
+from tosaic.ports.camera import Feed
 
 Array = NDArray[Any]
 

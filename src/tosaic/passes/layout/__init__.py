@@ -11,17 +11,17 @@ from dataclasses import dataclass, replace
 from tosaic.ir import Graph, Input, Node, Shape, inverse, located, unsupported
 from tosaic.ops import (
     AlongAxis,
+    Constraint,
     Conv,
     Permute,
-    Pin,
     Pointwise,
     Reduce,
     Reshape,
 )
-from tosaic.ops.kernel import as_image
+from tosaic.ops.window import as_image
 from tosaic.passes.layout.frame import Frame
 from tosaic.passes.layout.view import View
-from tosaic.targets import limits
+from tosaic.targets.ethos_u import limits
 
 Order = tuple[int, ...]
 
@@ -127,7 +127,7 @@ def _place(node: Node, views: list[View]) -> View:
 def _place_anywhere(op: Pointwise | AlongAxis | Reduce, node: Node, views: list[View]) -> View:
     def claim(i: int) -> tuple[bool, int, bool, int]:
         source = views[i].node
-        computed = bool((source.inputs[0] if isinstance(source.op, Pin) else source).inputs)
+        computed = bool((source.inputs[0] if isinstance(source.op, Constraint) else source).inputs)
         return source.value is None, source.size, computed, -len(views[i].runs)
 
     lead = max(range(len(views)), key=claim)

@@ -121,5 +121,5 @@ class Frame:
             groups = [groups.pop(0) if n > 1 else [] for n in stored]
         elif len(groups) > _NPU_RANK:
             groups = [list(g) for _, g in groupby(self.factors, key=lambda f: self.kinds[f.axis])]
-        # With one rank throughout, a tensor's readers agree on its shape, and Vela copies nothing.
+        # With one rank throughout, a tensor's users agree on its shape, and Vela copies nothing.
         return [*([] for _ in range(_NPU_RANK - len(groups))), *groups]

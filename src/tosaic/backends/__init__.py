@@ -1,1 +1,0 @@
-"""Arm's own back ends, and the files that firmware loads."""

@@ -1,0 +1,65 @@
+"""Outputs that are concatenations, as one port for each part, so that each has its own scale."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from torch.utils._pytree import TreeSpec, tree_leaves, tree_structure
+
+from tosaic.importers.torch import Imported, Tensorlike
+from tosaic.ir import Graph, Node, located, with_axis
+from tosaic.ops import Concat, Permute, Reshape, reshape
+
+
+def split_joined_outputs(imported: Imported) -> Imported:
+    """Each such output becomes a tuple of its parts, which may be tuples in turn."""
+    graph, count = imported.graph, len(imported.outputs)
+    results = iter(zip(graph.outputs, imported.outputs, strict=False))
+    leaves = [
+        imported.literals[i] if i in imported.literals else _nested(*next(results))
+        for i in range(imported.out_spec.num_leaves)
+    ]
+    flat = [x for leaf in leaves for x in tree_leaves(leaf)]
+    parts = [x for x in flat if isinstance(x, _Part)]
+    return replace(
+        imported,
+        graph=Graph(graph.inputs, (*(part.node for part in parts), *graph.outputs[count:])),
+        outputs=tuple(part.tensor for part in parts),
+        out_spec=_grafted(imported.out_spec, map(tree_structure, leaves)),
+        literals={i: x for i, x in enumerate(flat) if not isinstance(x, _Part)},
+    )
+
+
+class _Part:
+    def __init__(self, node: Node, tensor: Tensorlike) -> None:
+        self.node, self.tensor = node, replace(tensor, shape=node.shape)
+
+
+def _nested(node: Node, tensor: Tensorlike) -> Any:
+    if (joined := _joined(node)) is None:
+        return _Part(node, tensor)
+    names = (replace(tensor, name=f"{tensor.name}_{i}") for i in range(len(joined[1])))
+    return tuple(map(_nested, joined[1], names))
+
+
+def _joined(node: Node) -> tuple[int, list[Node]] | None:
+    """The axis and the parts, also behind transposes, and reshapes that leave that axis whole."""
+    if isinstance(node.op, Concat):
+        return node.op.axis, list(node.inputs)
+    if not isinstance(node.op, Permute | Reshape) or not (inner := _joined(node.inputs[0])):
+        return None
+    (axis, parts), before = inner, node.inputs[0].shape
+    with located(node.origin):
+        if isinstance(node.op, Permute):
+            return node.op.order.index(axis), list(map(node.op, parts))
+        for i, size in enumerate(node.shape):
+            if (math.prod(node.shape[:i]), size) == (math.prod(before[:axis]), before[axis]):
+                return i, [reshape(x, with_axis(node.shape, i, x.shape[axis])) for x in parts]
+    return None
+
+
+def _grafted(spec: TreeSpec, leaves: Iterator[TreeSpec]) -> TreeSpec:
+    if spec.is_leaf():
+        return next(leaves)
+    return TreeSpec(spec.type, spec.context, [_grafted(x, leaves) for x in spec.children()])

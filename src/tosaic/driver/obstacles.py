@@ -1,0 +1,64 @@
+"""Trial compiles, which need no data. A model is supported exactly when it lowers."""
+
+from collections.abc import Collection
+
+from tosaic.errors import Obstacle, Unsupported
+from tosaic.importers.torch import Refused
+from tosaic.ir import DType, Graph, Input, Node, Quant, TensorType, rebuild
+from tosaic.ops import Lowering
+from tosaic.passes import lower, optimize
+from tosaic.targets import Target
+
+
+def find_obstacles(graph: Graph, target: Target, precision: str = "int8") -> tuple[Obstacle, ...]:
+    """A stage stops the later ones, so what it refuses is cut out, and the rest is tried again."""
+    refused = {node: node.op.obstacles for node in graph.nodes if isinstance(node.op, Refused)}
+    found = [obstacle for obstacles in refused.values() for obstacle in obstacles]
+    graph = _without(graph, refused)
+    while fresh := _first_obstacles(graph, target, precision):
+        found += fresh
+        places = {(obstacle.module, obstacle.source) for obstacle in fresh}
+        cut = {x for x in graph.nodes if x.inputs and (str(x.origin), x.origin.source) in places}
+        if not cut:
+            break
+        graph = _without(graph, cut)
+    return tuple(dict.fromkeys(found))
+
+
+def _first_obstacles(graph: Graph, target: Target, precision: str) -> tuple[Obstacle, ...]:
+    try:
+        graph = optimize(graph, target, channels_last=False).graph
+        typed = graph if target.floating else _with_any_scales(graph, DType[precision.upper()])
+        lower(typed, Lowering(target))
+    except Unsupported as error:
+        return error.obstacles
+    return ()
+
+
+def _without(graph: Graph, cut: Collection[Node]) -> Graph:
+    """Each cut node becomes an input, and its operands become outputs."""
+    mapped: dict[Node, Node] = {}
+    for node in graph.nodes:
+        operands = (mapped[x] for x in node.inputs)
+        mapped[node] = Input("cut", node.type)() if node in cut else node.reading(operands)
+    ends = [*graph.outputs, *(x for node in cut for x in node.inputs)]
+    outputs = tuple(dict.fromkeys(mapped[x] for x in ends if mapped[x].inputs))
+    read = Graph((), outputs).nodes
+    return Graph(tuple(x for x in read if isinstance(x.op, Input)), outputs)
+
+
+def _with_any_scales(graph: Graph, precision: DType) -> Graph:
+    """Whether an operator lowers depends on the widths of its tensors, and not on their ranges."""
+
+    def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if node.value is not None:
+            return node
+        if node.dtype is DType.FLOAT32:
+            dtype = DType.INT16 if node.origin.wide else precision
+            stored = TensorType(node.shape, dtype, Quant(4 / dtype.max))
+        else:
+            dtype = DType.INT8 if node.dtype is DType.BOOL else node.dtype
+            stored = TensorType(node.shape, dtype, Quant(1.0))
+        return node.reading(inputs).typed(stored)
+
+    return rebuild(graph, visit)

@@ -1,0 +1,38 @@
+"""The payload of ExecuTorch's stock EthosUBackend: named blocks, each padded to 16 bytes."""
+
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from tosaic.export.deployment import Deployment, aligned
+from tosaic.ports.port import Port, State
+from tosaic.targets.ethos_u.vela.compiler import ARENA_REGION
+
+_HEADER = struct.Struct("<16sI12x")
+_RANK = 6
+
+
+def ethos_u_payload(deployment: Deployment) -> bytes:
+    npu, arena = deployment.npu, deployment.arena
+    blocks = {
+        "vela_bin_stream": b"",
+        "cmd_data": npu.command_stream,
+        "weight_data": npu.weights,
+        "scratch_size": struct.pack("<I", arena.size),
+        "inputs": _ports(deployment.graph_inputs, arena.inputs),
+        "outputs": _ports(deployment.graph_outputs, arena.outputs),
+        "vela_end_stream": b"",
+    }
+    return b"".join(
+        _HEADER.pack(name.encode(), len(data)) + data.ljust(aligned(len(data)), b"\0")
+        for name, data in blocks.items()
+    )
+
+
+def _ports(ports: Sequence[Port | State], offsets: Sequence[int]) -> bytes:
+    words = [len(ports)]
+    for port, offset in zip(ports, offsets, strict=True):
+        shape = (1,) * (_RANK - len(port.device_shape)) + port.device_shape
+        words += [*shape, np.dtype(port.dtype).itemsize, offset, ARENA_REGION]
+    return struct.pack(f"<{len(words)}i", *words)

@@ -1,0 +1,31 @@
+"""The table's entries, by family. Importing a module here enters its operators."""
+
+from tosaic.importers.torch.aten import (
+    activations,
+    arithmetic,
+    functions,
+    indexing,
+    layers,
+    movement,
+    ordering,
+    products,
+    quantized,
+    recurrent,
+    reductions,
+    resampling,
+)
+
+__all__ = [
+    "activations",
+    "arithmetic",
+    "functions",
+    "indexing",
+    "layers",
+    "movement",
+    "ordering",
+    "products",
+    "quantized",
+    "recurrent",
+    "reductions",
+    "resampling",
+]

@@ -1,0 +1,145 @@
+"""Operators that only move values. The common ones are built directly, which is quicker."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+
+from tosaic import ops
+from tosaic.importers.torch.rearrange import numbered, rearranged
+from tosaic.importers.torch.table import REARRANGEMENTS, builds, define
+from tosaic.importers.torch.training import warn_if_training
+from tosaic.importers.torch.values import converted
+from tosaic.ir import DType, Node, TensorType, constant, with_axis
+
+REARRANGEMENTS.update(
+    """
+    as_strided as_strided_scatter block_diag diag_embed diagonal diagonal_scatter flip gather
+    index index_copy index_select masked_scatter masked_select pad reflection_pad1d reflection_pad2d
+    reflection_pad3d repeat_interleave replication_pad1d replication_pad2d replication_pad3d roll
+    select_scatter slice_scatter take take_along_dim unfold
+    """.split()  # noqa: SIM905
+)
+
+
+@builds("im2col")
+def patches(
+    x: Node,
+    kernel_size: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
+) -> Node:
+    """Once the image is padded, rows and columns move independently."""
+    for axis, amount in enumerate(padding, x.rank - 2):
+        x = ops.pad(x, axis, amount, amount)
+    positions = torch.ops.aten.im2col(
+        numbered([x])[0].double(), kernel_size, dilation, [0, 0], stride
+    )
+    taps = positions.long().unflatten(-2, (-1, *kernel_size))
+    columns = (x.shape[-1] - dilation[1] * (kernel_size[1] - 1) - 1) // stride[1] + 1
+    return ops.reshape(rearranged([x], taps.unflatten(-1, (-1, columns))), positions.shape)
+
+
+@builds("transpose")
+def transpose(x: Node, dim0: int = 0, dim1: int = -1) -> Node:
+    order = list(range(x.rank))
+    if order:
+        order[dim0], order[dim1] = order[dim1], order[dim0]
+    return ops.permute(x, order)
+
+
+@builds("slice")
+def slice_(x: Node, dim: int, start: int | None, end: int | None, step: int) -> Node:
+    return ops.take(x, dim, range(x.shape[dim])[start:end:step])
+
+
+@builds("split_with_sizes unsafe_split_with_sizes")
+def split_with_sizes(x: Node, split_sizes: Sequence[int], dim: int) -> list[Node]:
+    starts = accumulate(split_sizes, initial=0)
+    return [
+        ops.narrow(x, dim, start, size) if size else constant([])
+        for start, size in zip(starts, split_sizes, strict=False)
+    ]
+
+
+@builds("split.Tensor unsafe_split")
+def split(x: Node, split_size: int, dim: int) -> list[Node]:
+    size = x.shape[dim]
+    return split_with_sizes(x, [min(split_size, size - i) for i in range(0, size, split_size)], dim)
+
+
+@builds("stack")
+def stack(parts: Sequence[Node], dim: int, out: TensorType) -> Node:
+    return ops.concat([ops.reshape(x, with_axis(out.shape, dim, 1)) for x in parts], dim)
+
+
+@builds("repeat")
+def repeat(x: Node, repeats: Sequence[int]) -> Node:
+    x = ops.with_rank(x, len(repeats))
+    for axis, times in enumerate(repeats):
+        x = ops.take(x, axis, [*range(x.shape[axis])] * times)
+    return x
+
+
+@builds("pad constant_pad_nd")
+def pad_with_constant(
+    x: Node, pad: Sequence[int], value: float | None, out: TensorType, mode: str = "constant"
+) -> Node | None:
+    if mode != "constant":
+        return None
+    edges = list(zip(range(x.rank)[::-1], pad[::2], pad[1::2], strict=False))
+    if any(x.shape[axis] + min(before, 0) + min(after, 0) <= 0 for axis, before, after in edges):
+        return constant(torch.full(out.shape, value or 0), out.dtype)
+    for axis, before, after in edges:
+        x = ops.pad(x, axis, before, after, value or 0)
+    return x
+
+
+@builds("pixel_shuffle")
+def pixel_shuffle(x: Node, upscale_factor: int) -> Node:
+    n = upscale_factor
+    blocks = ops.reshape(x, (-1, x.shape[-3] // n**2, n, n, *x.shape[-2:]))
+    return ops.permute(blocks, (0, 1, 4, 2, 5, 3))
+
+
+@builds("pixel_unshuffle")
+def pixel_unshuffle(x: Node, downscale_factor: int) -> Node:
+    n, (channels, height, width) = downscale_factor, x.shape[-3:]
+    blocks = ops.reshape(x, (-1, channels, height // n, n, width // n, n))
+    return ops.permute(blocks, (0, 1, 3, 5, 2, 4))
+
+
+@builds("dropout feature_dropout alpha_dropout feature_alpha_dropout native_dropout")
+def dropout(x: Node, p: float, train: bool | None) -> Node:
+    warn_if_training(train and p)
+    return x
+
+
+def _triangle(x: Node, kept: torch.Tensor) -> Node:
+    return ops.where(constant(kept, DType.BOOL), x, 0)
+
+
+def _filled(value: Node | float, out: TensorType) -> Node:
+    value = converted(value, out.dtype) if isinstance(value, Node) else constant(value, out.dtype)
+    return ops.expand(value, out.shape)
+
+
+define({
+    # The table reshapes and converts every result, which is all that these do.
+    """
+    alias clone contiguous detach flatten lift_fresh lift_fresh_copy reshape reshape_as resolve_conj
+    resolve_neg squeeze to _to_copy unflatten _unsafe_view unsqueeze view view_as
+    """: lambda x, **_: x,
+    "t": transpose,
+    "permute": lambda x, dims: ops.permute(x, dims),
+    "expand expand_as broadcast_to": lambda x, out, **_: ops.expand(x, out.shape),
+    "select": lambda x, dim, index: ops.narrow(x, dim, index % x.shape[dim], 1),
+    "chunk": lambda x, chunks, dim: split(x, -(-x.shape[dim] // chunks), dim),
+    "unbind": lambda x, dim: split(x, 1, dim),
+    "cat": lambda parts, dim: ops.concat([x for x in parts if x.size], dim),
+    "copy": lambda _, src, out: _filled(src, out),
+    "fill": lambda _, value, out: _filled(value, out),
+    "tril": lambda x, diagonal: _triangle(x, torch.ones(x.shape[-2:]).tril(diagonal)),
+    "triu": lambda x, diagonal: _triangle(x, torch.ones(x.shape[-2:]).triu(diagonal)),
+})  # fmt: skip

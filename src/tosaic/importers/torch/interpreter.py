@@ -1,0 +1,304 @@
+"""Runs an exported graph on traced tensors, which leaves the semantic graph behind.
+
+Each call is the first of these that applies: folded, decomposed by the user, built from the table,
+rearranged, decomposed by PyTorch, refused.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import islice
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._decomp import decomposition_table
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
+
+from tosaic import ops
+from tosaic.errors import Obstacle, Unsupported
+from tosaic.importers.torch import limits, table
+from tosaic.importers.torch.calls import (
+    constant_or_meta,
+    invoke,
+    predict,
+    pure_form,
+    reads_only_types,
+    split,
+)
+from tosaic.importers.torch.origins import origin_of
+from tosaic.importers.torch.rearrange import numbered, rearranged
+from tosaic.importers.torch.refusals import (
+    DATA_DEPENDENT,
+    Refused,
+    check_exact,
+    check_meaning,
+    is_random,
+    no_lowering,
+)
+from tosaic.importers.torch.table import Arguments
+from tosaic.importers.torch.traced import Alias, Content, Traced, is_static, meta_like, type_of
+from tosaic.importers.torch.values import as_node, converted
+from tosaic.ir import DType, Node, TensorType, current_origin, located, unsupported
+
+_MAX_DEPTH = 24
+"""Some of PyTorch's decompositions lead back to themselves."""
+_PYTHON = ("_operator", "builtins", "math")
+_NO_TYPE = TensorType((), DType.FLOAT32)
+
+
+class Interpreter(TorchDispatchMode):
+    """As a dispatch mode, it also receives each operator that a decomposition calls."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.refused_writes: list[Node] = []
+        """These matter even if no output reads their results."""
+        self._decomposing: list[OpOverload] = []
+        self._depth = 0
+
+    def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
+        limits.check_operators(len(module.graph.nodes))
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for call in module.graph.nodes:
+            if call.op == "get_attr":
+                values[call] = attrgetter(call.target)(module)
+            elif call.op == "call_function":
+                args, kwargs = fx.map_arg((call.args, call.kwargs), values.__getitem__)
+                operands = [values[x] for x in call.all_input_nodes]
+                with located(origin_of(call, current_origin())):
+                    try:
+                        if any(isinstance(x, Node) for x in operands):
+                            raise Unsupported([])
+                        values[call] = self._step(call, args, kwargs)
+                    except Unsupported as error:
+                        values[call] = self._unknown(call, operands, error.obstacles)
+        return fx.map_arg(module.graph.output_node().args[0], values.get)
+
+    def _unknown(self, call: fx.Node, operands: Any, obstacles: tuple[Obstacle, ...]) -> Any:
+        """A bare node stands for a value that has not even a type, until one that has is met."""
+        read = [x.read() if isinstance(x, Traced) else x for x in tree_leaves(operands)]
+        unknown = Refused(obstacles, _NO_TYPE)(*(x for x in read if isinstance(x, Node)))
+        target, like = call.target, call.meta.get("val")
+        if isinstance(target, OpOverload) and target._schema.is_mutable:
+            self.refused_writes.append(unknown)
+        if isinstance(like, Tensor) and is_static(like) and like.numel() and not like.is_complex():
+            return Traced(like, Refused((), type_of(like))(unknown))
+        return unknown
+
+    def _step(self, call: fx.Node, args: Any, kwargs: Any) -> Any:
+        target: Any = call.target
+        if isinstance(target, HigherOrderOperator):
+            return self._region(target.name(), args)
+        if not isinstance(target, OpOverload):
+            if target.__module__ not in _PYTHON and not target.__name__.startswith("sym_"):
+                raise no_lowering(f"the transformations in {target.__module__}")
+            with self:  # Indexing a tuple, or arithmetic on sizes.
+                return target(*args, **kwargs)
+        recorded = tree_leaves(like := call.meta.get("val"))
+        fixed = all(isinstance(x, Tensor) and is_static(x) for x in recorded)
+        return self.call(target, args, kwargs, like if fixed else None)
+
+    def _region(self, name: str, args: Sequence[Any]) -> Any:
+        if name in ("wrap_with_set_grad_enabled", "wrap_with_autocast"):
+            at = next(i for i, x in enumerate(args) if isinstance(x, fx.GraphModule))
+            return self.run(args[at], args[at + 1 :])
+        if name != "cond":
+            raise unsupported(
+                f"{name} is control flow, which an NPU's fixed program cannot hold",
+                "write it as a Python loop of fixed length",
+            )
+        condition, yes, no, operands = args
+        if not isinstance(condition, Tensor):
+            return self.run(yes if condition else no, operands)
+        pairs = list(zip(self.run(yes, operands), self.run(no, operands), strict=True))
+        if any(Node in (type(x), type(y)) or x.shape != y.shape for x, y in pairs):
+            raise unsupported(*DATA_DEPENDENT)
+        with self:
+            return [torch.where(condition.reshape(()).bool(), x, y) for x, y in pairs]
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.inplace_view in op.tags:
+            raise NotImplementedError(f"{op} changes a tensor's shape in place")
+        return self.call(op, args, kwargs or {})
+
+    def call(self, op: OpOverload, args: Any, kwargs: Any, like: Any = None) -> Any:
+        """`like` has the result's shapes and types, where they are known already."""
+        if not op._schema.returns and not op._schema.is_mutable:
+            return None  # An assertion, or a hint to the exporter.
+        named = tree_map_only(Tensor, _traced, table.named_arguments(op, args, kwargs))
+        if op._schema.is_mutable:
+            return self._write(op, named, like)
+        if any(result.alias_info for result in op._schema.returns):
+            return self._views(op, named, like)
+        return self._compute(op, named, like)
+
+    def _write(self, op: OpOverload, named: Arguments, like: Any) -> Any:
+        pure, written = pure_form(op)
+        values = [x for name, x in named.items() if name == "self" or name not in written]
+        named_pure = table.named_arguments(pure, values, {})
+        if torch.Tag.inplace_view in op.tags:
+            return self.call(pure, (), named_pure, like)
+        targets = [named[name] for name in written]
+        if table.name_of(pure) in ("copy", "fill"):  # The old values play no part.
+            named_pure["self"] = _traced(torch.empty_like(meta_like(targets[0]), device="cpu"))
+        results = self._compute(pure, named_pure, like)
+        for target, result in zip(targets, tree_leaves(results), strict=True):
+            content = result.read()
+            if isinstance(content, Tensor):
+                target.write(content.to(target.dtype))
+            else:
+                target.write(converted(content, type_of(target).dtype))
+        return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _views(self, op: OpOverload, named: Arguments, like: Any) -> Any:
+        """Links each result to the first argument, if with these strides it is a view of that."""
+        key, source = next(iter(named.items()))
+        if not isinstance(source, Traced) or op is torch.ops.aten.lift_fresh.default:
+            return self._compute(op, named, like)
+
+        def apply(x: Tensor) -> list[Tensor]:
+            others = tree_map_only(Traced, constant_or_meta, named | {key: None})
+            return tree_leaves(invoke(op, others | {key: x}, x.device))
+
+        def view(i: int) -> Alias:
+            return Alias(
+                source,
+                lambda whole: apply(whole)[i],
+                lambda: tree_leaves(self._compute(op, named, like))[i].read(),
+            )
+
+        base = meta_like(source)
+        metas = apply(base)
+        aliased = [torch._C._is_alias_of(x, base) for x in metas]  # type: ignore[attr-defined]
+        if source.is_being_filled and isinstance(like, Tensor) and aliased[0]:
+            return Traced.unread(like, view(0))  # It may well be the next part to be written.
+        like = self._compute(op, named, like)
+        return tree_structure(like).unflatten(
+            source if metas[i] is base else Traced(x, x.read(), view(i)) if aliased[i] else x
+            for i, x in enumerate(tree_leaves(like))
+        )
+
+    def _compute(self, op: OpOverload, named: Arguments, like: Any) -> Any:
+        """The results of an operator that writes nothing, each a tensor of its own."""
+        operands = [x for x in tree_leaves(named) if isinstance(x, Traced)]
+        varying = [node for x in operands if isinstance(node := x.read(), Node)]
+        if reads_only_types(op):
+            named = tree_map_only(
+                Traced, lambda x: torch.empty_like(meta_like(x), device="cpu"), named
+            )
+            varying = []
+        if not varying and not is_random(op):
+            if isinstance(like, Tensor):
+                limits.check_tensor(like.shape)
+            folded = invoke(op, tree_map_only(Traced, Traced.read, named), "cpu")
+            if "empty" in table.name_of(op):
+                folded.zero_()  # The same model must give the same bytes.
+            return tree_map_only(Tensor, _traced, folded)
+        if table.name_of(op).startswith(("sym_", "is_same_size")):
+            return invoke(op, tree_map_only(Traced, meta_like, named), "meta")
+        like = predict(op, named) if like is None else like
+        likes = [x for x in tree_leaves(like) if isinstance(x, Tensor)]
+        try:
+            contents = self._contents(op, named, likes)
+        except Unsupported as error:
+            contents = [Refused(error.obstacles, type_of(x))(*varying) for x in likes]
+        results = iter(Traced(x, content) for x, content in zip(likes, contents, strict=True))
+        return tree_map_only(Tensor, lambda _: next(results), like)
+
+    def _contents(self, op: OpOverload, named: Arguments, likes: list[Tensor]) -> list[Content]:
+        for x in likes:
+            limits.check_tensor(x.shape)
+        if not any(x.numel() for x in likes):
+            return [torch.zeros(x.shape, dtype=x.dtype) for x in likes]
+        name = table.name_of(op)
+        check_meaning(op, named, likes[0])
+        built: Any
+        if custom := table.DECOMPOSITIONS.get(op) or table.DECOMPOSITIONS.get(op.overloadpacket):
+            built = self._decomposed(custom, op, named, likes)
+        else:
+            nodes = tree_map_only(Traced, Traced.node, named)
+            built = table.build(op, nodes, type_of(likes[0]))
+            if built is None and name in table.REARRANGEMENTS:
+                built = _rearranged(op, named, type_of(likes[0]).dtype)
+            if built is None:
+                built = self._decomposed_by_pytorch(op, named, likes)
+        given = [built] if isinstance(built, Node) else list(islice(built, len(likes)))
+        check_exact(op, given, likes)
+        # A builder may leave out trailing results that only training needs.
+        spare = no_lowering(f"the extra results of {op}").obstacles
+        given += [Refused(spare, type_of(x))() for x in likes[len(given) :]]
+        return [_conformed(content, x) for content, x in zip(given, likes, strict=True)]
+
+    def _decomposed_by_pytorch(self, op: OpOverload, named: Arguments, likes: list[Tensor]) -> Any:
+        functions = [decomposition_table.get(op), op.decompose]
+        self._decomposing.append(op)
+        try:
+            for function in filter(None, functions[:: -1 if op._can_decompose() else 1]):
+                with suppress(Unsupported):
+                    if (contents := self._decomposed(function, op, named, likes)) is not None:
+                        return contents
+            raise no_lowering(str(self._decomposing[0]))  # The user knows only the outermost.
+        finally:
+            self._decomposing.pop()
+
+    def _decomposed(
+        self, function: Callable[..., Any], op: OpOverload, named: Arguments, likes: list[Tensor]
+    ) -> list[Content] | None:
+        if self._depth > _MAX_DEPTH:
+            raise no_lowering(str(op))
+        args, kwargs = split(op, named)
+        self._depth += 1
+        try:
+            # Below autograd, composite operators arrive whole instead of in pieces.
+            with torch._C._AutoDispatchBelowADInplaceOrView(), self:
+                results = function(*args, **kwargs)
+        except Unsupported:
+            raise
+        except Exception as error:
+            raise unsupported(
+                f"the decomposition of {op} failed: {type(error).__name__}: {error}",
+                "correct it, using only operations that torch.export can trace",
+            ) from error
+        finally:
+            self._depth -= 1
+        if results is NotImplemented:
+            return None
+        tensors = [_traced(x) for x in tree_leaves(results) if isinstance(x, Tensor)]
+        got, wanted = ([list(x.shape) for x in xs] for xs in (tensors, likes))
+        if got != wanted:
+            raise unsupported(
+                f"the decomposition of {op} gives shapes {got}, but the operator gives {wanted}",
+                "make the decomposition return what the operator returns",
+            )
+        return [x.read() for x in tensors]
+
+
+def _traced(x: Tensor) -> Traced:
+    return x if isinstance(x, Traced) else Traced(x, x.detach())
+
+
+def _rearranged(op: OpOverload, named: Arguments, kind: DType) -> list[Content] | None:
+    selectors = {name: named[name] for name in named.keys() & table.SELECTORS}
+    selectors = tree_map_only(Traced, Traced.read, selectors)
+    if any(isinstance(x, Node) for x in tree_leaves(selectors)):
+        return None
+    moved = {name: x for name, x in named.items() if name not in selectors}
+    sources = [converted(x.node(), kind) for x in tree_leaves(moved) if isinstance(x, Traced)]
+    positions = iter(numbered(sources))
+    moved = tree_map_only(Traced, lambda _: next(positions).double(), moved)
+    results = tree_leaves(invoke(op, moved | selectors, "cpu"))
+    return [rearranged(sources, x.long()) if x.numel() else x for x in results]
+
+
+def _conformed(content: Content, like: Tensor) -> Content:
+    if not like.numel():
+        return torch.zeros(like.shape, dtype=like.dtype)
+    if isinstance(content, Node) and content.value is not None:
+        content = content.value
+    if isinstance(content, Tensor):
+        values = content.reshape(like.shape).to(like.dtype)
+        return torch.empty_like(meta_like(like), device="cpu").copy_(values)
+    return converted(ops.reshape(as_node(content), tuple(like.shape)), type_of(like).dtype)

@@ -1,0 +1,168 @@
+"""Gets an ExportedProgram with fixed shapes, and leaves the user's model exactly as it was."""
+
+import inspect
+import logging
+import os
+import re
+import threading
+import traceback
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, suppress
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from tosaic.errors import InvalidInput, Obstacle, Unsupported
+from tosaic.importers.torch import records
+from tosaic.importers.torch.adapter import ExportAdapter, copied
+from tosaic.importers.torch.origins import users_line
+from tosaic.importers.torch.traced import is_static
+from tosaic.importers.torch.training import check_mode
+from tosaic.importers.torch.values import check_loaded
+from tosaic.importers.torch.watch import restore_twins
+from tosaic.ir import Origin
+
+TRACING = threading.RLock()
+"""Exporting, loading and dispatch modes all swap PyTorch's global state while they run."""
+_SAVE = "save the model with torch.export.save(torch.export.export(model, inputs), 'model.pt2')"
+
+
+def load_exported(path: str | os.PathLike[str]) -> ExportedProgram:
+    path = Path(path)
+    if not path.is_file():
+        raise InvalidInput(f"there is no file {path}", "check the path")
+    if not zipfile.is_zipfile(path):
+        raise InvalidInput(f"{path} is not a .pt2 file", _SAVE)
+    try:
+        with hushed(), path.open("rb") as file:
+            return torch.export.load(file)
+    except Exception as error:
+        raise InvalidInput(
+            f"PyTorch {torch.__version__} cannot read {path} as an exported program: it may be a "
+            "checkpoint, be damaged, or use an operator that has not been imported",
+            _SAVE,
+        ) from error
+
+
+def trace(model: nn.Module | ExportedProgram, example_inputs: Any = None) -> ExportedProgram:
+    if (default := torch.get_default_dtype()) is not torch.float32:
+        raise InvalidInput(
+            f"PyTorch's default type has been set to {default}, and tosaic computes in float32",
+            "call torch.set_default_dtype(torch.float32) after making the model",
+        )
+    if isinstance(model, ExportedProgram):
+        return model if example_inputs is None else _specialised(model, example_inputs)
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise InvalidInput(
+            f"the model is a {type(model).__name__}",
+            "pass an nn.Module that is not scripted, or a torch.export.ExportedProgram",
+        )
+    if example_inputs is None:
+        raise InvalidInput(
+            "an nn.Module needs example inputs, to fix its shapes",
+            "pass a tuple of tensors that the model accepts",
+        )
+    for name, weight in model.named_parameters():
+        check_loaded(name, weight)
+    with TRACING:
+        exported = _export(copied(model), *_arguments(model, example_inputs))
+    check_mode(model, exported)
+    return exported
+
+
+def _arguments(model: nn.Module, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A mapping, such as a tokeniser's result, holds keywords if `forward` takes them."""
+    if type(given) in (tuple, list):
+        return tuple(given), {}
+    if isinstance(given, Mapping):
+        with suppress(TypeError):
+            inspect.signature(model.forward).bind(**given)
+            return (), dict(given)
+    return (given,), {}
+
+
+def _specialised(exported: ExportedProgram, example_inputs: Any) -> ExportedProgram:
+    if isinstance(example_inputs, Mapping):
+        example_inputs = dict(example_inputs)
+    names = exported.graph_signature.user_inputs
+    recorded = [
+        x.meta.get("val") for x in exported.graph.find_nodes(op="placeholder") if x.name in names
+    ]
+    wanted = [x for x in recorded if isinstance(x, Tensor)]
+    given = [x for x in pytree.tree_leaves(example_inputs) if isinstance(x, Tensor)]
+    if not all(map(is_static, wanted)) and len(given) == len(wanted):
+        supply = iter(given)
+        leaves = [
+            next(supply) if isinstance(x, Tensor) else x
+            for x in pytree.tree_leaves(exported.example_inputs or recorded)
+        ]
+        return _export(exported.module(), *exported.call_spec.in_spec.unflatten(leaves))
+    shapes = [[list(x.shape) for x in tensors] for tensors in (wanted, given)]
+    if given and (len(given) != len(wanted) or shapes[0] != shapes[1]):
+        raise InvalidInput(
+            f"the program was exported for inputs of shape {shapes[0]}, not {shapes[1]}",
+            "leave out example_inputs, or export the model again with these",
+        )
+    return exported
+
+
+def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
+    """`model` is our own copy."""
+    adapter = ExportAdapter(model)
+    token = records.exporting.set(True)
+    try:
+        # Export would take one tensor given twice for one input.
+        inputs = pytree.tree_map_only(Tensor, _own, records.opened((args, kwargs)))
+        with hushed():
+            exported = torch.export.export(model, *inputs, strict=False)
+    except Unsupported:
+        raise
+    except Exception as error:
+        raise Unsupported([_explained(error, model)]) from error
+    finally:
+        records.exporting.reset(token)
+    restore_twins(exported.graph_module)
+    adapter.warn_of_losses(exported)
+    return exported
+
+
+def _own(x: Tensor) -> Tensor:
+    return x.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _explained(error: Exception, model: nn.Module) -> Obstacle:
+    names = {id(module): name for name, module in model.named_modules()}
+    origin = Origin((("", type(model).__name__),))
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        module = frame.f_locals.get("self")
+        if id(module) in names:
+            origin = Origin(((names[id(module)], type(module).__name__),))
+    source = users_line("".join(traceback.format_tb(error.__traceback__)))
+    if re.search("DataDependent|Unbacked|data-dependent", f"{type(error).__name__} {error}"):
+        cause = "a branch, a loop or a size here depends on the data, and an NPU's program is fixed"
+        fix = "compute both sides and choose with torch.where, or do this step outside the model"
+    else:
+        summary = next(iter(str(error).strip().splitlines()), "")
+        cause = f"torch.export cannot trace this: {type(error).__name__}: {summary}"
+        fix = "check that model(*example_inputs) runs, and computes only with PyTorch operations"
+    return Obstacle(str(origin), source, cause, fix)
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """PyTorch logs a failure at length before it raises it, and warns of harmless assignments."""
+    with TRACING, warnings.catch_warnings(), redirect_stderr(StringIO()):
+        warnings.filterwarnings("ignore", message=".*assigned during export")
+        level = logging.root.manager.disable
+        logging.disable(logging.CRITICAL)
+        try:
+            yield
+        finally:
+            logging.disable(level)

@@ -1,0 +1,1 @@
+"""How the device stores a model's inputs, outputs and state."""

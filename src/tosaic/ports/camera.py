@@ -1,0 +1,173 @@
+"""A sensor's frames, and how they relate to the image tensor that a model takes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tosaic.choices import choose
+from tosaic.errors import InvalidInput
+from tosaic.ir import Shape, inverse
+
+WHITE = 255
+_LARGEST_STD = 10
+"""Past this, it was surely meant for pixels that run to 255."""
+
+
+@dataclass(frozen=True)
+class Camera:
+    """An input that takes a sensor's frames as they are. The model sees (pixel / 255 − mean) / std.
+
+    Args:
+        dtype: "uint8", or "int8" for pixel − 128.
+        order: "BGR" if the sensor's channels are in the reverse of the model's order.
+        mean: One number, or one for each of the model's channels.
+        std: Likewise.
+        interleaved: Whether a frame is height × width × channels, and not one plane after another.
+    """
+
+    dtype: str = "uint8"
+    order: str = "RGB"
+    mean: float | Sequence[float] = 0.0
+    std: float | Sequence[float] = 1.0
+    interleaved: bool = True
+
+    def __post_init__(self) -> None:
+        mean, std = _numbers("mean", self.mean), _numbers("std", self.std)
+        if min(std) <= 0:
+            raise InvalidInput(f"the camera's std is {std}", "give numbers above 0")
+        if max(mean) > 1 or max(std) > _LARGEST_STD:
+            raise InvalidInput(
+                f"the camera's mean {mean} and std {std} do not suit pixels that run from 0 to 1",
+                "divide both by 255",
+            )
+        vars(self).update(
+            dtype=choose("type of pixel", dtype_name(self.dtype), ["uint8", "int8"]),
+            order=choose("order of channels", self.order, ["RGB", "BGR"]),
+            mean=mean,
+            std=std,
+            interleaved=bool(self.interleaved),
+        )
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A camera joined to one input. A level is a pixel from 0 to 255, on the model's own axes."""
+
+    camera: Camera
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        camera, where = self.camera, f"input {self.name}"
+        if len(self.shape) < 3 or not {self.shape[-3], self.shape[-1]} & {1, 3}:
+            raise InvalidInput(
+                f"{where} has shape {list(self.shape)}, which is no image",
+                "give a camera to an input such as [N, C, H, W] or [N, H, W, C], with C 1 or 3",
+            )
+        if {np.size(camera.mean), np.size(camera.std)} - {1, self.channels}:
+            raise InvalidInput(
+                f"{where} has {self.channels} channel(s), unlike the camera's mean or std",
+                "give one number, or one for each channel",
+            )
+        plain = (camera.mean, camera.std) == ((0,), (1,))
+        if not (self.dtype.is_floating_point or (self.dtype is torch.uint8 and plain)):
+            raise InvalidInput(
+                f"{where} is {self.dtype}, which cannot hold what the camera gives",
+                "make it a float tensor, or uint8 with no mean and std",
+            )
+
+    @property
+    def axis(self) -> int:
+        """That of the channels, from the end."""
+        return -3 if self.shape[-3] in (1, 3) else -1
+
+    @property
+    def channels(self) -> int:
+        return self.shape[self.axis]
+
+    @property
+    def permutation(self) -> tuple[int, ...]:
+        """The order of the model's axes in a frame."""
+        order = list(range(len(self.shape)))
+        channels = order.pop(self.axis)
+        order.insert(len(order) - (0 if self.camera.interleaved else 2), channels)
+        return tuple(order)
+
+    @property
+    def black(self) -> int:
+        """What the sensor stores for level 0."""
+        return -128 if self.camera.dtype == "int8" else 0
+
+    @property
+    def gain(self) -> Tensor:
+        """model's value = (level − `neutral`) × gain, for each of the sensor's channels."""
+        white = WHITE if self.dtype.is_floating_point else 1
+        return 1 / (self._for_each_channel(self.camera.std) * white)
+
+    @property
+    def neutral(self) -> Tensor:
+        """The level that the model sees as 0, and so pads with."""
+        return self._for_each_channel(self.camera.mean) * WHITE
+
+    def normalized(self, levels: Tensor) -> Tensor:
+        values = (levels.movedim(self.axis, -1) - self.neutral) * self.gain
+        return self.swapped(values).movedim(-1, self.axis).float()
+
+    def levels(self, values: Tensor) -> Tensor:
+        """The pixels that are nearest to the model's values."""
+        exact = self.swapped(values.movedim(self.axis, -1)) / self.gain + self.neutral
+        if ((exact - WHITE / 2).abs() > 0.6 * WHITE).float().mean() > 1 / 3:
+            raise InvalidInput(
+                f"input {self.name} runs from {values.min():.4g} to {values.max():.4g}, which no "
+                f"frame does after a mean of {self.camera.mean} and a std of {self.camera.std}",
+                f"state the model's own mean and std, or pass {self.camera.dtype} frames",
+            )
+        return exact.round().clamp(0, WHITE).movedim(-1, self.axis)
+
+    def swapped(self, x: Tensor) -> Tensor:
+        """From the model's order of the last axis to the sensor's, or back."""
+        return x.flip(-1) if self.camera.order == "BGR" else x
+
+    def for_model(self, x: Tensor) -> Tensor:
+        """Frames, however many, as the model takes them. The model's own tensors pass through."""
+        order = [axis - len(self.shape) + 3 for axis in self.permutation[-3:]]
+        frame = tuple(self.shape[-3:][axis] for axis in order)
+        bare = tuple(n for n in frame if n > 1)
+        ending = next((s for s in (frame, bare) if x.shape[x.dim() - len(s) :] == s), None)
+        if ending is not None and dtype_name(x.dtype) == self.camera.dtype:
+            frames = x.reshape(-1, *frame).permute(0, *(1 + axis for axis in inverse(order)))
+            values = self.normalized(frames.float() - self.black)
+            if values.numel() == math.prod(self.shape):
+                return values.reshape(self.shape)
+            return values.reshape(*x.shape[: x.dim() - len(ending)], *self.shape[-3:])
+        if x.is_floating_point() or x.dtype is self.dtype:
+            return x
+        raise InvalidInput(
+            f"input {self.name} is {dtype_name(x.dtype)} of shape {list(x.shape)}, and the "
+            f"camera's frames are {self.camera.dtype} of shape {list(frame)}",
+            "pass such frames, or the tensors that the model takes",
+        )
+
+    def _for_each_channel(self, numbers: float | Sequence[float]) -> Tensor:
+        return self.swapped(torch.tensor(numbers, dtype=torch.float64).expand(self.channels))
+
+
+def dtype_name(dtype: object) -> str:
+    """The same for "uint8", np.uint8 and torch.uint8."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
+def _numbers(what: str, given: object) -> tuple[float, ...]:
+    try:
+        numbers = tuple(np.asarray(given, float).reshape(-1).tolist())
+    except (TypeError, ValueError):
+        numbers = ()
+    if not numbers or not all(map(math.isfinite, numbers)):
+        fix = "give one finite number, or one for each channel"
+        raise InvalidInput(f"the camera's {what} is {given!r}", fix)
+    return numbers

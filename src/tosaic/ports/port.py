@@ -1,0 +1,128 @@
+"""How one tensor of the model is stored on the device."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tosaic.errors import InvalidInput
+from tosaic.ir import Shape, inverse
+from tosaic.ports.camera import Camera, Feed
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. real = (stored − zero_point) × scale"""
+
+    name: str
+    index: int
+    """Its position among the tensors of the model's flattened inputs or outputs."""
+    shape: Shape
+    """Its shape in PyTorch."""
+    permutation: tuple[int, ...]
+    """The order of PyTorch's axes on the device."""
+    device_shape: Shape
+    dtype: str
+    """Its type on the device, as NumPy names it."""
+    scale: float | None
+    zero_point: int | None
+    torch_dtype: str = "float32"
+    """Its type in the model, as PyTorch names it."""
+    camera: Camera | None = None
+    """If set, the device stores that sensor's frames, and there is no scale."""
+
+    def encode(self, tensor: Tensor | NDArray[Any]) -> Tensor:
+        """The model's tensor as the device stores it: rounded to nearest even, and saturated.
+
+        A camera's port takes the sensor's own frame too.
+        """
+        values = self._checked(tensor)
+        if feed := self._feed:
+            values = (feed.levels(torch.tensor(values)) + feed.black).numpy()
+        elif self.scale is not None:
+            limits = np.iinfo(self.dtype)
+            with np.errstate(over="ignore"):
+                steps = np.rint(values / self.scale).astype(np.float64)
+            values = np.clip(steps + (self.zero_point or 0), limits.min, limits.max)
+        elif self.dtype != "float32":
+            self._check_fits(values)
+        stored = np.array(values.transpose(self.permutation), self.dtype, order="C")
+        return torch.from_numpy(stored).reshape(self.device_shape)
+
+    def decode(self, stored: Tensor | NDArray[Any]) -> Tensor:
+        """The device's tensor as the model has it."""
+        values = torch.as_tensor(stored).to(getattr(torch, self.dtype))
+        values = values.reshape([self.shape[axis] for axis in self.permutation])
+        values = values.permute(inverse(self.permutation))
+        if feed := self._feed:
+            values = feed.normalized(values.float() - feed.black)
+        elif self.scale is not None:
+            values = (values.double() - (self.zero_point or 0)) * self.scale
+        if values.is_floating_point() and not self.model_dtype.is_floating_point:
+            values = values.round()
+        return values.to(self.model_dtype, memory_format=torch.contiguous_format, copy=True)
+
+    @property
+    def model_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.torch_dtype.removeprefix("torch."))
+        return dtype
+
+    @property
+    def _feed(self) -> Feed | None:
+        return Feed(self.camera, self.name, self.shape, self.model_dtype) if self.camera else None
+
+    def _checked(self, tensor: Tensor | NDArray[Any]) -> NDArray[Any]:
+        if isinstance(tensor, Tensor):
+            tensor = (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(
+                force=True
+            )
+        values = np.asarray(tensor)
+        if values.dtype.kind not in "biuf":
+            raise InvalidInput(f"input {self.name} holds {values.dtype}", "pass real numbers")
+        if feed := self._feed:
+            values = feed.for_model(torch.from_numpy(values.copy())).numpy()
+        if values.shape != tuple(self.shape):
+            batchless = self.shape[:1] == (1,) and values.shape == self.shape[1:]
+            raise InvalidInput(
+                f"input {self.name} has shape {list(values.shape)}, "
+                f"and the program was compiled for {list(self.shape)}",
+                "add the batch axis, with x[None]"
+                if batchless
+                else "pass that shape, or compile again with an example of this one",
+            )
+        if np.isnan(values).any():
+            raise InvalidInput(f"input {self.name} holds NaN", "replace those values with numbers")
+        return values.astype(np.float32) if self.model_dtype.is_floating_point else values
+
+    def _check_fits(self, values: NDArray[Any]) -> None:
+        with np.errstate(invalid="ignore"):
+            changed = values[values.astype(self.dtype) != values]
+        if changed.size:
+            raise InvalidInput(
+                f"input {self.name} holds {changed[0]}, and is stored as {self.dtype}",
+                f"pass whole numbers that {self.dtype} can hold",
+            )
+
+
+@dataclass(frozen=True)
+class State:
+    """A buffer that the model mutates. It stays on the device, as stored, between calls.
+
+    It is one trailing input of the TOSA graph, and one trailing output of the same type.
+    """
+
+    name: str
+    shape: Shape
+    device_shape: Shape
+    dtype: str
+    scale: float | None
+    zero_point: int | None
+    initial: Tensor = field(compare=False, repr=False)
+    """As stored."""
+
+    @property
+    def initial_bytes(self) -> bytes:
+        return self.initial.numpy().astype(self.dtype).tobytes()

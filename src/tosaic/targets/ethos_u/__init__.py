@@ -1,0 +1,1 @@
+"""Ethos-U: its limits, costs and lowerings, Vela, and the command streams that Vela writes."""

@@ -1,0 +1,90 @@
+"""Where Vela would copy a tensor, this copies it faster, or shows that no copy is needed."""
+
+from dataclasses import replace
+
+from tosaic import tosa
+from tosaic.ir import DType, Match, Node, Op, rewrite
+from tosaic.ops.lowering import copied, differ_by_leading_ones, is_port, times_one
+from tosaic.targets import EthosU
+from tosaic.targets.ethos_u import costs
+
+_WRITES_NO_SLICE = (
+    tosa.Reshape | tosa.Slice | tosa.Concat | tosa.Tile | tosa.Transpose | tosa.Gather
+)
+
+
+def _faster(x: Node, npu: EthosU) -> Node:
+    """From DRAM, Vela's own copy fills the bursts better, unless each pixel is a brick."""
+    in_sram = not npu.dedicated_sram or (not is_port(x) and costs.stays_in_sram(npu, 2 * x.size))
+    whole = (x.inputs[0] if isinstance(x.op, tosa.Slice) else x).shape[-1:] == (costs.FULL_DEPTH,)
+    return (
+        copied(x)
+        if (in_sram or whole) and x.value is None and x.dtype in (DType.INT8, DType.INT16)
+        else x
+    )
+
+
+@rewrite(tosa.Concat)
+def copy_into_place(m: Match[tosa.Concat], npu: EthosU) -> Node | None:
+    """An operation writes straight into a concatenation only if nothing else reads its result."""
+    parts = (
+        x
+        if x.inputs and m.single_use(x) and not isinstance(x.op, _WRITES_NO_SLICE)
+        else _faster(x, npu)
+        for x in m.inputs
+    )
+    return m.node.reading(parts)
+
+
+@rewrite(tosa.Reshape, tosa.Transpose)
+def copy_before_moving(m: Match[Op], npu: EthosU) -> Node | None:
+    """Neither can read a slice, and a reshape cannot share its operand with other users."""
+    x = m.x
+    if isinstance(m.op, tosa.Reshape) and not m.single_use(x):
+        if differ_by_leading_ones(x, m.node):
+            return m.op(tosa.Slice((0,) * x.rank, x.shape)(x))  # Vela hands this to the user.
+    elif not isinstance(x.op, tosa.Slice) or x.shape == x.inputs[0].shape:
+        return None
+    return m.node.reading([_faster(x, npu)])
+
+
+@rewrite(tosa.Transpose)
+def keep_weights_from_transposing(m: Match[tosa.Transpose], npu: EthosU) -> Node | None:
+    """Ethos-U85 transposes as it writes, but then reads the weights again for each block."""
+    source = m.x
+    while isinstance(source.op, tosa.Rescale | tosa.Reshape):
+        source = source.inputs[0]
+    if (
+        npu.family != "u85"
+        or not isinstance(source.op, tosa.Conv2d)
+        or source.inputs[1].size < 2 * m.x.size
+    ):
+        return None
+    return m.node.reading([_faster(m.x, npu)])
+
+
+@rewrite(tosa.Table, tosa.Clamp)
+def activate_a_copy(m: Match[Op], npu: EthosU) -> Node | None:
+    """With no operation of its own to join, an activation would get a slow one from Vela."""
+    if m.x.inputs and m.single_use(m.x) and not isinstance(m.x.op, _WRITES_NO_SLICE):
+        return None
+    return m.node.reading([_faster(m.x, npu), *m.inputs[1:]])
+
+
+@rewrite(tosa.Rescale)
+def rescale_a_product(m: Match[tosa.Rescale], npu: EthosU) -> Node | None:
+    """Likewise for a change of scale, which joins a multiplication by 1."""
+    x, op = m.x, m.op
+    plain = len(op.multiplier) == 1 and not (op.input_unsigned or op.output_unsigned)
+    if not plain or op.dtype.bits > 16 or _faster(x, npu) is x:
+        return None
+    return replace(op, input_zp=0)(times_one(x, op.input_zp))
+
+
+RULES = (
+    copy_into_place,
+    copy_before_moving,
+    keep_weights_from_transposing,
+    activate_a_copy,
+    rescale_a_product,
+)

@@ -1,0 +1,1 @@
+"""Arm's Vela: running it, and avoiding the forms that it miscompiles."""

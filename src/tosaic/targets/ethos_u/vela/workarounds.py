@@ -1,0 +1,251 @@
+"""Forms that Vela 5.2 accepts and then gets wrong, rewritten into forms that it gets right.
+
+Every rewrite keeps the bits, and leaves alone whatever Vela fuses or hands on correctly.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from tosaic import tosa
+from tosaic.ir import DType, Graph, Node, constant, located, rebuild
+from tosaic.ops.lowering import copied, differ_by_leading_ones, reshaped, times_one
+from tosaic.ops.window import as_image
+from tosaic.targets import Target
+from tosaic.targets.ethos_u import limits
+
+_Windowed = tosa.Conv2d | tosa.DepthwiseConv2d | tosa.MaxPool2d
+_InParts = tosa.Slice | tosa.Concat
+_Reducing = tosa.Reduce | tosa.ArgMax
+_CHAINED = 3
+"""So many element-wise operations may follow another in one chain on Ethos-U85."""
+
+
+def apply_workarounds(graph: Graph, npu: Target) -> Graph:
+    graph = _mended(graph, npu, _widen_by_product)
+    if limits.is_small_npu(npu):
+        graph = _mended(graph, npu, _scale_whole_tensors)
+        graph = _mended(graph, npu, _broadcast_a_copy)
+    else:
+        graph = _mended(graph, npu, _one_table_in_a_chain)
+    graph = _mended(graph, npu, _rescale_once)
+    graph = _mended(graph, npu, _reduce_into_a_whole_tensor)
+    graph = _mended(graph, npu, _copy_slices)
+    return Graph(graph.inputs, tuple(_kept(graph, y) for y in graph.outputs))
+
+
+class _Fusion:
+    """Which RESCALEs become part of a neighbouring operation, by Vela's own rules."""
+
+    def __init__(self, graph: Graph, npu: Target) -> None:
+        self.npu, self._users, self._outputs = npu, graph.users, set(graph.outputs)
+
+    def users(self, x: Node) -> Iterator[Node]:
+        """Vela removes reshapes before it fuses."""
+        for user in self._users[x]:
+            yield from self.users(user) if isinstance(user.op, tosa.Reshape) else [user]
+
+    def only_user(self, x: Node) -> Node | None:
+        if len(users := self._users[x]) != 1 or x in self._outputs:
+            return None
+        return self.only_user(users[0]) if isinstance(users[0].op, tosa.Reshape) else users[0]
+
+    def joins_user(self, rescale: Node) -> bool:
+        if (user := self.only_user(rescale)) and isinstance(user.op, tosa.Reduce):
+            return user.op.opcode == "REDUCE_SUM" and _factor(rescale) == 1
+        return user is not None and self._takes_narrow_operands(user)
+
+    def joins_source(self, rescale: Node) -> bool:
+        """For a RESCALE of 32 bits or more, on Ethos-U55. Ethos-U85 fuses these and others."""
+        source, factor = _source(rescale.inputs[0]), _factor(rescale)
+        if self.only_user(source) is not rescale:
+            return False
+        match source.op:
+            case tosa.Table():
+                return factor == 2**-7 and rescale.dtype is DType.INT16
+            case tosa.Mul() | tosa.Elementwise("ADD" | "SUB"):
+                scales = self._takes_narrow_operands(source) and rescale.dtype.bits <= 16
+                return scales or (factor.as_integer_ratio()[0] == 1)
+            case tosa.Elementwise("MAXIMUM" | "MINIMUM"):
+                return factor == 1
+        return isinstance(source.op, _Windowed | tosa.MatMul | tosa.Resize | tosa.Reduce)
+
+    def _takes_narrow_operands(self, node: Node) -> bool:
+        operands = [_source(x) for x in node.inputs]
+        if not isinstance(node.op, tosa.Elementwise | tosa.Mul) or len(operands) != 2:
+            return False
+        if not all(_widens(x) and self.only_user(x) is node for x in operands):
+            return False
+        if (dtype := operands[0].inputs[0].dtype) is not operands[1].inputs[0].dtype:
+            return False
+        low, high = sorted(map(_factor, operands))
+        if low == high == 1 or node.op.opcode in ("MUL", "INTDIV"):
+            return low == high == 1
+        if not limits.is_small_npu(self.npu):
+            return True
+        result = self.only_user(node)
+        narrowed = result and isinstance(result.op, tosa.Rescale) and result.dtype.bits <= 16
+        adds = node.op.opcode in ("ADD", "SUB")
+        return bool(narrowed) and adds and limits.adder_scales(low, high, dtype.bits)
+
+
+def _mended(graph: Graph, npu: Target, mend: Callable[[_Fusion, Node, Node], Node]) -> Graph:
+    """`mend` judges a node as it lies in the graph, and rewrites it with its new operands."""
+    fusion = _Fusion(graph, npu)
+    return rebuild(graph, lambda old, inputs: mend(fusion, old, old.reading(inputs)))
+
+
+def _widen_by_product(fusion: _Fusion, old: Node, node: Node) -> Node:
+    """A RESCALE that widens goes into a multiplication by 1, unless its user takes it.
+
+    Left alone, one without a zero point may join its source, and be clamped to the narrow type
+    after it has scaled. And on Ethos-U55, one to 32 bits forgets the slice that it reads.
+    """
+    op = node.op
+    if not isinstance(op, tosa.Rescale) or not _widens(old) or fusion.joins_user(old):
+        return node
+    (x,), unit = node.inputs, _factor(node) == 1
+    clamped = not (op.input_zp or unit or op.input_unsigned)
+    if not (clamped or (op.dtype is DType.INT32 and limits.is_small_npu(fusion.npu))):
+        return node
+    if x.value is not None:
+        return constant(op.evaluate(x.value), op.dtype)
+    product = times_one(x, op.input_zp)
+    return product if unit and op.dtype is DType.INT32 else replace(op, input_zp=0)(product)
+
+
+def _scale_whole_tensors(fusion: _Fusion, old: Node, node: Node) -> Node:
+    """Ethos-U55 scales 32 bits with a multiplication, and Vela's forgets every slice.
+
+    It would read a slice from the tensor's start, and write a part of a concatenation there too.
+    """
+    if not isinstance(node.op, tosa.Rescale) or node.inputs[0].dtype is not DType.INT32:
+        return node
+    if fusion.joins_source(old):
+        return node
+    if isinstance(_source(old.inputs[0]).op, _InParts):
+        node = node.reading([copied(node.inputs[0])])
+    return copied(node) if any(isinstance(r.op, _InParts) for r in fusion.users(old)) else node
+
+
+def _broadcast_a_copy(fusion: _Fusion, old: Node, node: Node) -> Node:
+    """Ethos-U55 broadcasts only one operand, so Vela spreads the first of two out beforehand.
+
+    It then takes that tensor's shape from whichever other user has reshaped it.
+    """
+    binary = isinstance(node.op, tosa.Elementwise | tosa.Mul) and len(node.inputs) == 2
+    if not binary or any(x.shape == node.shape for x in node.inputs):
+        return node
+    first, widened = node.inputs[0], _widens(old.inputs[0])
+    source = _source(old.inputs[0].inputs[0] if widened else old.inputs[0])
+    if source.value is not None or fusion.only_user(source):
+        return node
+    first = first.reading([copied(first.inputs[0])]) if widened else copied(first)
+    return node.reading([first, node.inputs[1]])
+
+
+def _one_table_in_a_chain(fusion: _Fusion, old: Node, node: Node) -> Node:
+    """Vela loads all of a chain's tables before it starts, but a 16-bit one fills their memory.
+
+    A pool of one pixel starts a new chain.
+    """
+
+    def clashes(user: Node, room: int) -> bool:
+        for x in map(_source, user.inputs):
+            if x.size != old.size or not x.inputs or not fusion.only_user(x):
+                continue
+            if isinstance(x.op, tosa.Table):
+                if DType.INT32 in (x.dtype, old.dtype):
+                    return True
+                continue
+            takes = isinstance(x.op, tosa.Elementwise | tosa.Mul)
+            passes = takes or isinstance(x.op, tosa.Rescale | tosa.Clamp)
+            if passes and room >= takes and clashes(x, room - takes):
+                return True
+        return False
+
+    if not isinstance(node.op, tosa.Table) or not clashes(old, _CHAINED):
+        return node
+    x, entries = node.inputs
+    image = reshaped(x, as_image(x.shape))
+    return node.reading(
+        [reshaped(tosa.MaxPool2d((1, 1), (1, 1), (0,) * 4)(image), x.shape), entries]
+    )
+
+
+def _reduce_into_a_whole_tensor(fusion: _Fusion, old: Node, node: Node) -> Node:
+    """Vela reshapes a reduction, and then forgets where in a concatenation its result belongs."""
+    joins = any(isinstance(user.op, tosa.Concat) for user in fusion.users(old))
+    return copied(node) if isinstance(node.op, _Reducing) and joins else node
+
+
+def _rescale_once(fusion: _Fusion, old: Node, node: Node) -> Node:
+    """Vela repeats a lone RESCALE for each user, and mixes up the shapes if they reshape it."""
+    if not isinstance(node.op, tosa.Rescale) or node.op.output_unsigned:
+        return node
+    users = list(fusion.users(old))
+    if len(users) < 2 or all(old in user.inputs for user in users):
+        return node
+    return node if old.inputs[0].dtype.bits > 16 and fusion.joins_source(old) else copied(node)
+
+
+def _copy_slices(fusion: _Fusion, old: Node, node: Node) -> Node:
+    """Vela hands a slice to its user, even across a reshape that only adds leading ones."""
+
+    def operand(x: Node) -> Node:
+        part = _source(x)
+        handed = isinstance(part.op, tosa.Slice) and differ_by_leading_ones(part, x)
+        misread = handed and _misreads(node, part, x, fusion.npu)
+        return reshaped(copied(part), x.shape) if misread else x
+
+    return node.reading(map(operand, node.inputs))
+
+
+def _misreads(user: Node, part: Node, x: Node, npu: Target) -> bool:
+    op = user.op
+    if isinstance(op, tosa.Reshape | tosa.Transpose):
+        return False
+    if isinstance(op, _Reducing):  # Vela reshapes these, and then forgets the slice.
+        return part.shape != part.inputs[0].shape or part.rank != x.rank
+    if isinstance(op, tosa.MatMul) and limits.is_small_npu(npu):  # It takes whole matrices only.
+        return part.shape[-2:] != part.inputs[0].shape[-2:] or part.rank > 4
+    if part.rank != x.rank:  # The user keeps its axis numbers, but gets the slice's rank.
+        numbered = isinstance(op, tosa.Reverse)
+        if numbered or max(part.rank, x.rank) > 4 or max(x.shape) > limits.MAX_SIDE:
+            return True
+    if isinstance(op, _Windowed):  # Where Vela splits the work, it takes a slice for the padding.
+        dilated = max(getattr(op, "dilation", (1,))) > limits.MAX_DILATION
+        split = x.shape[0] > 1 or max(*x.shape, *user.shape) > limits.MAX_SIDE
+        return dilated or (split and bool(op.pad[0] or op.pad[2]))
+    return False
+
+
+def _kept(graph: Graph, y: Node) -> Node:
+    """Vela moves and merges transposes, and the one inside a MATMUL, without regard to outputs.
+
+    A key cache meets this. A whole slice is a copy that Vela keeps.
+    """
+    source = _source(y)
+    views = [source, *(r for r in graph.users[source] if isinstance(r.op, tosa.Reshape))]
+    if isinstance(y.op, tosa.Concat):  # It has several writers, so nothing merges across it.
+        return y
+    merges = (
+        tosa.Transpose | tosa.MatMul if isinstance(source.op, tosa.Transpose) else tosa.Transpose
+    )
+    if not any(isinstance(user.op, merges) for x in views for user in graph.users[x]):
+        return y
+    with located(y.origin):
+        return tosa.Slice((0,) * y.rank, y.shape)(y)
+
+
+def _source(x: Node) -> Node:
+    return _source(x.inputs[0]) if isinstance(x.op, tosa.Reshape) else x
+
+
+def _widens(x: Node) -> bool:
+    return isinstance(x.op, tosa.Rescale) and x.inputs[0].dtype.bits < x.dtype.bits
+
+
+def _factor(rescale: Node) -> float:
+    op = rescale.op
+    assert isinstance(op, tosa.Rescale)
+    return op.multiplier[0] / (1 << op.shift[0])

@@ -1,0 +1,83 @@
+"""How a format is chosen, and when one is refused."""
+
+import sys
+
+import pytest
+
+from tests.support.compiled import camera, ear
+from tests.support.handmade import cnn
+from tosaic import BackendError, InvalidInput
+from tosaic.cli import main
+
+BUNDLE = ["kws.c", "kws.cmake", "kws.h", "kws_selftest.c"]
+
+
+@pytest.mark.parametrize(
+    ("path", "format", "written"),
+    [
+        ("kws.c", None, BUNDLE),
+        ("kws", "C", [f"kws/{name}" for name in BUNDLE]),
+        ("new/Model.TFLITE", None, ["new/Model.TFLITE"]),
+        ("model.bin", "tosa", ["model.bin"]),
+    ],
+)
+def test_paths(tmp_path, path, format, written):
+    expected = [tmp_path / name for name in written]
+    assert sorted(cnn().export(str(tmp_path / path), format)) == expected
+    assert sorted(x for x in tmp_path.rglob("*") if x.is_file()) == expected
+
+
+@pytest.mark.parametrize("make", [camera, ear])
+@pytest.mark.parametrize(
+    ("target", "format", "extras"),
+    [
+        (None, "c", []),
+        (None, "tflite", []),
+        (None, "tosa", []),
+        (None, "pte", ["executorch"]),
+        (None, "pte-quantized", ["executorch"]),
+        ("vgf", "vgf", ["model_converter"]),
+        ("vgf", "pte", ["executorch", "model_converter"]),
+    ],
+)
+def test_the_command_line_exports_the_same_bytes(tmp_path, make, target, format, extras):
+    for extra in extras:
+        pytest.importorskip(extra)
+    program = make(target) if target else make()
+    program.save(tmp_path / "saved")
+    command = ["export", str(tmp_path / "saved"), str(tmp_path / "a" / "net"), "--format", format]
+    assert main(command) == 0
+    for path in program.export(tmp_path / "b" / "net", format):
+        assert path.read_bytes() == (tmp_path / "a" / path.relative_to(tmp_path / "b")).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "format", "message"),
+    [
+        ("ethos-u55-128", "model.onnx", None, "does not say which format"),
+        ("ethos-u55-128", "model", "tflight", "did you mean tflite"),
+        ("ethos-u55-128", "model.vgf", None, 'compile with target="vgf"'),
+        ("TOSA-1.0+INT", "model.c", None, "compile for an Ethos-U target"),
+        ("vgf", "model.tflite", None, "compile for an Ethos-U target"),
+    ],
+)
+def test_refusals(tmp_path, target, name, format, message):
+    with pytest.raises(InvalidInput, match=message):
+        cnn(target).export(tmp_path / name, format)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_is_not_replaced_by_a_file(tmp_path):
+    (tmp_path / "model.tosa").mkdir()
+    with pytest.raises(InvalidInput, match="is a folder"):
+        cnn().export(tmp_path / "model.tosa")
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "extra"),
+    [("executorch.exir", "model.pte", "executorch"), ("model_converter", "model.vgf", "vgf")],
+)
+def test_a_missing_extra_names_the_command(tmp_path, monkeypatch, module, name, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(BackendError, match=rf'pip install "\.\[{extra}\]"'):
+        cnn("vgf").export(tmp_path / name)

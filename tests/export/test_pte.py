@@ -1,0 +1,166 @@
+"""The .pte file in ExecuTorch's own deserialiser and runtime, and beside the Arm backend's."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import tosaic
+from tests.support.compiled import camera, ear, randn, seeded
+from tests.support.handmade import awkward, cnn, convolve, int8_input, noise, program_of, streaming
+from tests.support.recording_backend import read_blocks
+from tests.support.recording_npu import RecordingNpu
+from tosaic.ir import Graph
+
+exir = pytest.importorskip("executorch.exir")
+
+
+def read_pte(data):
+    from executorch.exir._serialize._program import deserialize_pte_binary
+
+    program = deserialize_pte_binary(data).program
+    (payload,) = program.backend_delegate_data
+    return program.execution_plan[0], payload.data
+
+
+def channels_last(program):
+    def turned(port):
+        n, h, w, c = port.device_shape
+        return replace(port, shape=(n, c, h, w), permutation=(0, 2, 3, 1))
+
+    inputs, outputs = tuple(map(turned, program.inputs)), tuple(map(turned, program.outputs))
+    program.signature = replace(program.signature, inputs=inputs, outputs=outputs)
+    return program
+
+
+def one_convolution():
+    x = int8_input(1, 8, 9, 3)
+    return channels_last(program_of(Graph((x,), (convolve(x, 4),)), "ethos-u55-128"))
+
+
+def reordered():
+    """The model's order of arguments and results is not the graph's."""
+    program = awkward()
+    inputs, outputs = (
+        tuple(replace(port, index=(port.index + 1) % len(ports)) for port in ports)
+        for ports in (program.inputs, program.outputs)
+    )
+    program.signature = replace(program.signature, inputs=inputs, outputs=outputs)
+    return program
+
+
+def load(path):
+    from executorch.runtime import Runtime, Verification
+
+    return Runtime.get().load_program(path, verification=Verification.InternalConsistency)
+
+
+def in_model_order(ports):
+    return sorted(ports, key=lambda port: port.index)
+
+
+@pytest.mark.parametrize("make", [camera, ear, one_convolution, reordered])
+def test_runs_in_the_executorch_runtime(tmp_path, backend, make):
+    program = make()
+    backend.npu = RecordingNpu(None, program)
+    (path,) = program.export(tmp_path / "model.pte")
+    for _ in range(2):  # Loading the method again resets its state.
+        method = load(path).load_method("forward")
+        program.reset()
+        for step in range(3):
+            inputs = [
+                noise(program, step)[program.inputs.index(p)]
+                for p in in_model_order(program.inputs)
+            ]
+            expected = program.run(*inputs)
+            if make is one_convolution:
+                inputs = [inputs[0].contiguous(memory_format=torch.channels_last)]
+            if make is camera:  # The same bytes, under PyTorch's shape.
+                inputs = [inputs[0].permute(0, 3, 1, 2)]
+            expected = list(expected) if isinstance(expected, tuple) else [expected]
+            torch.testing.assert_close(list(method.execute(inputs)), expected)
+
+
+def test_a_signal_with_channels_last_has_the_devices_shape(tmp_path, backend):
+    x, model = randn(1, 8, 10), seeded(torch.nn.Conv1d, 8, 4, 3)
+    program = tosaic.compile(model, (x,), calibration=[x], layout="channels_last")
+    backend.npu = RecordingNpu(None, program)
+    method = load(program.export(tmp_path / "model.pte")[0]).load_method("forward")
+    torch.testing.assert_close(method.execute([x.mT.contiguous()])[0].mT, program.run(x))
+
+
+def test_quantized_ports_need_no_kernels(tmp_path, backend):
+    program = cnn()
+    backend.npu = RecordingNpu(None, program)
+    (path,) = program.export(tmp_path / "model.pte", format="pte-quantized")
+    assert read_pte(path.read_bytes())[0].operators == []
+    loaded, (x,) = load(path), noise(program)
+    (stored,) = loaded.load_method("forward").execute([program.inputs[0].encode(x)])
+    assert torch.equal(program.outputs[0].decode(stored), program.run(x))
+    getters = [loaded.load_method(name).execute([])[0] for name in ("input0_scale", "output0_zp")]
+    assert getters == [0.05, -3]
+
+
+class TwoByTwo(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.dense = torch.nn.Conv2d(3, 4, 3, padding=1), torch.nn.Linear(6, 5)
+
+    def forward(self, image, features):
+        return self.dense(features), self.conv(image).relu()
+
+
+@pytest.mark.parametrize(
+    ("layout", "target"), [("channels_last", "ethos-u55-128"), ("contiguous", "ethos-u85-256")]
+)
+def test_agrees_with_the_arm_backend(tmp_path, layout, target):
+    from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+    from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    order = torch.channels_last if layout == "channels_last" else torch.contiguous_format
+    inputs = randn(1, 3, 8, 9).contiguous(memory_format=order), randn(1, 6)
+    spec = EthosUCompileSpec(target)
+    quantizer = EthosUQuantizer(spec).set_global(get_symmetric_quantization_config())
+    model = torch.export.export(seeded(TwoByTwo), inputs).module()
+    model = prepare_pt2e(model, quantizer)
+    model(*inputs)
+    exported = torch.export.export(convert_pt2e(model), inputs)
+    theirs = exir.to_edge_transform_and_lower(exported, partitioner=[EthosUPartitioner(spec)])
+
+    def outline(data):
+        plan, payload = read_pte(data)
+
+        def value(index):
+            x = plan.values[index].val
+            return (x.scalar_type, x.sizes, x.dim_order) if hasattr(x, "sizes") else type(x)
+
+        blocks = read_blocks(payload)
+        return {
+            "method": (plan.name, plan.container_meta_type, plan.operators, plan.delegates[0].id),
+            "ports": list(map(value, plan.inputs + plan.outputs)),
+            "calls": [list(map(value, x.instr_args.args)) for x in plan.chains[0].instructions],
+            "on the NPU": [
+                np.delete(blocks[side], 7, 1).tolist() for side in ("inputs", "outputs")
+            ],
+        }
+
+    options = {"target": target, "layout": layout, "calibration": [inputs]}
+    (ours,) = tosaic.compile(seeded(TwoByTwo), inputs, **options).export(tmp_path / "model.pte")
+    assert outline(ours.read_bytes()) == outline(theirs.to_executorch().buffer)
+
+
+def test_vgf_backend(tmp_path):
+    pytest.importorskip("model_converter")
+    program = streaming("vgf")
+    plan, payload = read_pte(program.export(tmp_path / "model.pte")[0].read_bytes())
+    assert plan.delegates[0].id == "VgfBackend"
+    assert payload == program.export(tmp_path / "model.vgf")[0].read_bytes()
+    frame, history, result, kept = plan.chains[0].instructions[1].instr_args.args
+    assert history == kept
+    assert [plan.values[i].val.sizes[2:] for i in (frame, history, result)] == [
+        [1, 8],
+        [2, 8],
+        [1, 4],
+    ]

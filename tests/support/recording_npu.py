@@ -1,0 +1,111 @@
+"""Stands in for an NPU behind tests/driver.
+
+It checks each call against Vela's output, runs the commands in the caller's own memory on the
+functional model in tests/npu, and requires the results of Arm's TOSA reference model.
+"""
+
+import ctypes
+import subprocess
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import torch
+import tosa_reference_model as reference
+
+from tests.npu import U55, U85, run_command_stream
+
+DRIVER = Path(__file__).parent / "driver"
+WARNINGS = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Wshadow", "-Werror"]
+_INVOKE = ctypes.CFUNCTYPE(
+    ctypes.c_int,
+    ctypes.c_void_p,
+    ctypes.c_int,
+    ctypes.POINTER(ctypes.c_uint64),
+    ctypes.POINTER(ctypes.c_size_t),
+    ctypes.c_int,
+)
+
+
+def build_with_driver(folder, *flags):
+    sources = [*folder.glob("*.c"), DRIVER / "recording_driver.c"]
+    options = ["-std=c99", "-O1", *WARNINGS, "-shared", "-fPIC", f"-I{DRIVER}", f"-I{folder}"]
+    subprocess.run(["gcc", *options, *flags, *sources, "-lm", "-o", folder / "a.so"], check=True)
+    return ctypes.CDLL(str(folder / "a.so"))
+
+
+class RecordingNpu:
+    def __init__(self, library, *programs):
+        self.programs = {program.npu.command_stream: program for program in programs}
+        self.arenas = []
+        """The arena's address at each call."""
+        self.status = 0
+        self.corrupt = False
+        if library:
+            self._callback = _INVOKE(self.answer)
+            pointer = ctypes.cast(self._callback, ctypes.c_void_p).value
+            ctypes.c_void_p.in_dll(library, "on_invoke").value = pointer
+
+    def answer(self, *call):
+        try:
+            self._invoke(*call)
+        except Exception as error:  # It cannot cross the C code, so it becomes the driver's error.
+            print(f"the driver was called wrongly: {error!r}")
+            return -99
+        return self.status
+
+    def _invoke(self, commands, command_bytes, bases, sizes, count):
+        program = self.programs[ctypes.string_at(commands, command_bytes)]
+        npu, state = program.npu, program.signature.state
+        needed = [len(npu.weights), npu.scratch_bytes, npu.fast_scratch_bytes]
+        regions = [(bases[i], size) for i, size in enumerate(needed) if size]
+        assert all(i < count and sizes[i] >= size for i, size in enumerate(needed) if size)
+        assert all(address % 16 == 0 for address in [commands, *bases[:count]])
+        assert all(a + m <= b or b + n <= a for (a, m), (b, n) in combinations(regions, 2))
+        assert ctypes.string_at(bases[0], needed[0]) == npu.weights
+        self.arenas.append(bases[1])
+
+        machine = (U85 if program.target.family == "u85" else U55)(npu, program.target.macs)
+        regions = [(ctypes.c_uint8 * sizes[i]).from_address(bases[i]) for i in range(count)]
+        memory = {i: np.frombuffer(region, "u1") for i, region in enumerate(regions)}
+        machine.memory |= {2: np.zeros(0, "u1")} | memory
+
+        def read(port, place):
+            if place is None:
+                return np.zeros(port.device_shape, port.dtype)
+            raw = machine.bytes(place.region, place.offset, place.size)
+            return raw.view(port.dtype).reshape(port.device_shape).copy()
+
+        expected = run_reference(program, map(read, program.inputs + state, npu.inputs))
+        machine.run(ctypes.string_at(commands, command_bytes))
+        results = list(map(read, program.outputs + state, npu.outputs))
+        assert [y.tobytes() for y in results] == [y.tobytes() for y in expected]
+        for index in range(1, min(count, 3)):  # Nothing else in working memory is sure to last.
+            memory[index][: needed[index]] = 0xA5
+        if self.corrupt:
+            results[0].flat[-1] ^= 1
+        for value, place in zip(results, npu.outputs, strict=True):
+            ctypes.memmove(bases[place.region] + place.offset, value.tobytes(), place.size)
+
+
+def run_reference(program, stored):
+    """TOSA has no unsigned tensors, so the reference model takes and gives uint8 as int8."""
+    inputs = [x.view(x.dtype.name.removeprefix("u")) for x in map(np.asarray, stored)]
+    outputs, status = reference.run(program.tosa, inputs)
+    assert status == reference.GraphStatus.TOSA_VALID
+    return [np.array(y) for y in outputs]
+
+
+def check_on_the_reference_and_the_npu(program, inputs, steps=1):
+    """`program.run`, the reference model and Vela's commands, if any, must all agree."""
+    program.reset()
+    state, count = [x.initial for x in program.signature.state], len(program.outputs)
+    for _ in range(steps):
+        stored = [np.asarray(x) for x in program.signature.encode(inputs, {}) + state]
+        results = run_reference(program, stored)
+        if program.npu:
+            answers = run_command_stream(program.npu, program.target, stored)
+            assert answers == [y.tobytes() for y in results]
+        tolerance = 1e-5 if program.target.floating else 0
+        expected, state = program.signature.decode(results[:count]), results[count:]
+        torch.testing.assert_close(program.run(*inputs), expected, rtol=0, atol=tolerance)
