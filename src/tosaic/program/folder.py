@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -84,11 +83,29 @@ def _manifest_checksum(manifest: dict[str, Any]) -> str:
 
 
 def _refuse_foreign_manifest(folder: Path) -> None:
-    with suppress(OSError, json.JSONDecodeError, UnicodeError):  # Absent or damaged: replace it.
-        earlier = json.loads((folder / MANIFEST).read_bytes())
-        if not isinstance(earlier, dict) or not {"format", "target"} <= earlier.keys():
-            cause = f"{folder / MANIFEST} is another program's file"
-            raise InvalidInput(cause, "save into a folder of its own")
+    """Lets a save replace only a manifest that tosaic wrote, whole or recognisably damaged."""
+    path = folder / MANIFEST
+    try:
+        content = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except OSError as error:
+        cause = f"cannot read {path} ({error.strerror}), which may be another program's file"
+        raise InvalidInput(cause, "save into a folder of its own") from None
+    try:
+        earlier = json.loads(content)
+        ours = isinstance(earlier, dict) and {"format", "files", "checksum"} <= earlier.keys()
+    except (ValueError, RecursionError):
+        # A crash or a merge leaves the start of the file, or nothing, beside the rest of the save.
+        start = b"".join(content[:64].rstrip(b"\0").split()).partition(b",")[0]
+        ours = b'{"format":'.startswith(start.rstrip(b"0123456789")) and all(
+            (folder / name).is_file() for name in ("report.json", "report.html")
+        )
+    if not ours:
+        raise InvalidInput(
+            f"{path} is another program's file, or too damaged to tell",
+            "save into a folder of its own, or delete that file if tosaic wrote it",
+        )
 
 
 def _earlier_files(folder: Path) -> Iterator[str]:
