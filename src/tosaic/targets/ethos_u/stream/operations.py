@@ -1,0 +1,251 @@
+"""What a command does, in terms that all Ethos-U families share."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+Pair = tuple[int, int]
+"""Rows, columns."""
+Volume = tuple[int, int, int]
+"""Rows, columns, channels."""
+
+CONSTANTS, ARENA, CACHE = range(3)
+TABLES = -1
+"""The regions: indices among the NPU's base addresses, and its own memory for lookup tables."""
+BRICK = 16
+"""Channels that lie together in the format NHCWB16."""
+
+
+class Span(NamedTuple):
+    region: int
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def overlaps(self, other: "Span") -> bool:
+        return self.region == other.region and self.start < other.stop and other.start < self.stop
+
+    def __str__(self) -> str:
+        memory = "the table memory" if self.region == TABLES else f"region {self.region}"
+        return f"bytes {self.start:,} to {self.stop:,} of {memory}"
+
+
+class Tile(NamedTuple):
+    """A rectangle of a feature map. There are several where a rolling buffer wraps."""
+
+    corner: Pair
+    size: Pair
+    address: int
+    span: Span
+    """From its lowest byte to its highest."""
+
+
+class FeatureMap(NamedTuple):
+    dtype: np.dtype[Any]
+    zero_point: int
+    shape: Volume
+    region: int
+    tiles: tuple[Tile, ...]
+    strides: Volume
+    """In bytes. The last is from one brick to the next."""
+    bricks: bool
+
+
+class Chained(NamedTuple):
+    """A buffer inside Ethos-U85, through which one operation feeds the next."""
+
+    dtype: np.dtype[Any]
+    zero_point: int
+    buffer: int
+
+
+class Scalar(NamedTuple):
+    dtype: np.dtype[Any]
+    zero_point: int
+    value: int
+
+
+Operand = FeatureMap | Chained | Scalar
+Rounding = Literal["natural", "double", "to zero", "down"]
+
+
+class Scale(NamedTuple):
+    """Multiplies, and then shifts right."""
+
+    multiplier: int = 1
+    shift: int = 0
+    rounding: Rounding = "natural"
+    headroom: int = 0
+    """Double rounding acts as if the value had first been shifted left by so many bits."""
+
+
+class ChannelScales(NamedTuple):
+    """Ten bytes for each channel: a bias, a multiplier and a shift. Cores take turns."""
+
+    spans: tuple[Span, ...]
+    bias_bytes: int
+    multiplier_bytes: int
+
+
+class Window(NamedTuple):
+    taps: Pair
+    strides: Pair
+    dilations: Pair
+    padding: tuple[Pair, Pair]
+    """Before and after, for rows and for columns."""
+    upscale: int
+    """The input's pixels are first repeated so many times along both axes."""
+
+    def extent(self, axis: int, outputs: int) -> int:
+        """The padded input that so many outputs read."""
+        return (outputs - 1) * self.strides[axis] + (self.taps[axis] - 1) * self.dilations[axis] + 1
+
+
+class Weights(NamedTuple):
+    spans: tuple[Span, ...]
+    """One encoded stream for each core. A core may have an empty one."""
+    kernel_first: bool
+    fast: bool = False
+    sparse: bool = False
+
+
+class Table(NamedTuple):
+    span: Span
+    index: np.dtype[Any]
+    entry: np.dtype[Any]
+    """With a 16-bit index, entries are interpolated. A 32-bit result keeps 7 bits of fraction."""
+
+
+class Sampling(NamedTuple):
+    """Along one axis of a resize, output i reads the input at (i × step + offset) / scale."""
+
+    scale: int
+    step: int
+    offset: int
+
+
+class Function(Enum):
+    CONV = auto()
+    DEPTHWISE = auto()
+    MATMUL = auto()
+    """A convolution whose weights are the second input."""
+
+    MAX_POOL = auto()
+    MIN_POOL = auto()
+    SUM_POOL = auto()
+    AVERAGE_POOL = auto()
+    ARGMAX = auto()
+    REDUCE_SUM = auto()
+    NO_POOL = auto()
+    """Adds nothing to the accumulators."""
+
+    BILINEAR = auto()
+    NEAREST = auto()
+
+    MUL = auto()
+    ADD = auto()
+    SUB = auto()
+    MIN = auto()
+    MAX = auto()
+    ABS = auto()
+    CLZ = auto()
+    SHR = auto()
+    SHL = auto()
+    LSR = auto()
+    DIV = auto()
+    EQUAL = auto()
+    NOT_EQUAL = auto()
+    GREATER_EQUAL = auto()
+    GREATER = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    NOT = auto()
+    AND_NOT = auto()
+
+
+@dataclass(slots=True, kw_only=True)
+class Compute:
+    """An operation of the MAC and output units. Its fields are in the order of the data's flow."""
+
+    function: Function
+    shape: Volume
+    """Of the result, before it is transposed."""
+    block: Volume
+    microblock: Volume
+    inputs: tuple[Operand, ...]
+    input_scales: tuple[Scale, ...] = ()
+    window: Window | None = None
+    """Only operations of the MAC unit have one."""
+    weights: Weights | None = None
+    sampling: tuple[Sampling, ...] = ()
+    accumulator_bits: int = 32
+    initial: Operand | Literal["kept"] | None = None
+    """What the accumulators start from: a tensor, the last operation's, or nothing."""
+    channel_scales: ChannelScales | None = None
+    scale: Scale
+    """With `channel_scales`, only its rounding counts."""
+    bounds: Pair | None
+    table: Table | None
+    reversed_axis: int | None = None
+    order: Volume = (0, 1, 2)
+    output: FeatureMap | Chained | None
+    """None leaves the result in the accumulators."""
+    clobbered: Span | None = None
+    """Table memory that it uses as working space."""
+
+    @property
+    def constants(self) -> list[Span]:
+        """The encoded weights and the channels' scales."""
+        parts = (self.weights, self.channel_scales)
+        return [span for part in parts if part for span in part.spans if span.size]
+
+    @property
+    def feature_maps(self) -> list[FeatureMap]:
+        return [x for x in (*self.inputs, self.initial) if isinstance(x, FeatureMap)]
+
+    @property
+    def reads(self) -> list[Span]:
+        tiles = [tile.span for x in self.feature_maps for tile in x.tiles]
+        return tiles + self.constants + ([self.table.span] if self.table else [])
+
+    @property
+    def writes(self) -> list[Span]:
+        tiles = self.output.tiles if isinstance(self.output, FeatureMap) else ()
+        return [tile.span for tile in tiles] + ([self.clobbered] if self.clobbered else [])
+
+
+@dataclass(slots=True)
+class Transfer:
+    """A DMA operation: planes of rows of `length` bytes."""
+
+    source: Span
+    destination: Span
+    length: int
+    counts: Pair = (1, 1)
+    """Planes and rows, as are the strides."""
+    source_strides: Pair = (0, 0)
+    destination_strides: Pair = (0, 0)
+    indices: Span | None = None
+    """For a gather, the source's row for each row: 32 bits each."""
+    last_index: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.counts[0] * self.counts[1] * self.length
+
+    @property
+    def reads(self) -> list[Span]:
+        return [self.source, self.indices] if self.indices else [self.source]
+
+    @property
+    def writes(self) -> list[Span]:
+        return [self.destination]
+
+
+Operation = Compute | Transfer
