@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 from PIL import Image
 from torch import nn
@@ -31,6 +32,20 @@ class Filter(nn.Module):
         return x[x > 0]
 
 
+class Keywords(nn.Module):
+    def forward(self, Audio, input):
+        return {"file": Audio + input, "allow_pickle": Audio - input}
+
+
+class RunningSum(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(1, 4))
+
+    def forward(self, x):
+        return self.total.add_(x) * 2
+
+
 @pytest.fixture(scope="module")
 def model():
     torch.manual_seed(0)
@@ -44,6 +59,8 @@ def files(tmp_path_factory, model):
     exported = {
         "cnn": torch.export.export(model, (x,)),
         "pair": torch.export.export(Pair(), (x,), {"right": x.clone()}),
+        "keywords": torch.export.export(Keywords(), (x, x.clone())),
+        "sum": torch.export.export(RunningSum(), (torch.zeros(1, 4),)),
         "filter": torch.export.export(Filter(), (x,)),
         "dynamic": torch.export.export(model, (two,), dynamic_shapes=free),
     }
@@ -109,6 +126,30 @@ def test_several_inputs_and_outputs(cli):
     assert_close(difference, SAMPLES - SAMPLES[::-1] / 2)
     assert_close(total, SAMPLES + SAMPLES[::-1] / 2)
     assert ".npz" in cli("run out pair.npz -o y.npy", status=2)[1]
+
+
+def test_names_that_python_and_numpy_treat_specially(cli):
+    np.savez("in.npz", input=SAMPLES / 4, Audio=SAMPLES)
+    cli("compile keywords.pt2 --target TOSA-1.0+INT --calibration in.npz -o out")
+    cli("run out in.npz -o y.npz")
+    assert_close(np.load("y.npz")["file"], SAMPLES * 1.25)
+    assert_close(np.load("y.npz")["allow_pickle"], SAMPLES * 0.75)
+
+
+@pytest.mark.parametrize("flag", ["--sample-rate 8000", "--columns level"])
+def test_state_starts_afresh_with_each_recording(cli, flag):
+    recordings = np.random.default_rng(0).integers(1, 128, (6, 12)) / 128
+    Path("takes").mkdir()
+    for number, recording in enumerate(recordings):
+        soundfile.write(f"takes/{number}.wav", recording, 8000)
+        np.savetxt(f"takes/{number}.csv", list(enumerate(recording)), header="time level")
+    cli(f"compile sum.pt2 --target TOSA-1.0+INT --calibration takes {flag} -o out")
+    cli(f"run out takes {flag} -o y.npy")
+    expected = recordings.reshape(6, 3, 4).cumsum(axis=1) * 2
+    assert_close(np.load("y.npy"), expected)
+    # Had calibration run on through all the recordings, the range would be five times as wide.
+    (port,) = tosaic.load("out").outputs
+    assert port.scale * (np.iinfo(port.dtype).max - port.zero_point) < 2.5 * expected.max()
 
 
 @torch.no_grad()
@@ -223,7 +264,17 @@ def test_errors_give_a_cause_and_a_fix(cli, line):
 
 
 @pytest.mark.parametrize(
-    "flag", ["--resize 0", "--std 1,0,1", "--mean nan", "--override int16", "--cal x.npy"]
+    "flag",
+    [
+        "--resize 0",
+        "--std 1,0,1",
+        "--mean nan",
+        "--override int16",
+        "--cal x.npy",
+        "--sample-rate 16",
+        "--hop 0",
+        "--columns x,,z",
+    ],
 )
 def test_malformed_flags(cli, flag):
     _, err = cli(f"compile cnn.pt2 -o out {flag}", status=2)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tosaic import __version__
 
-_DATA = "a .npy or .npz file, an image, or a folder of them"
+_DATA = "a .npy, .npz, image, WAV, FLAC or CSV file, or a folder of them"
 
 
 def make_parser() -> ArgumentParser:
@@ -100,7 +100,7 @@ def _compile(parser: ArgumentParser) -> None:
         metavar="NAME=TYPE[,SCALE[,ZERO]]",
         help="store a port as int8, uint8 or int16, with this scale and zero point; repeatable",
     )
-    _images(parser)
+    _preprocessing(parser)
 
 
 def _run(parser: ArgumentParser) -> None:
@@ -109,7 +109,7 @@ def _run(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="save the results as .npz or .npy"
     )
-    _images(parser)
+    _preprocessing(parser)
 
 
 def _export(parser: ArgumentParser) -> None:
@@ -130,7 +130,7 @@ def _program(parser: ArgumentParser) -> None:
     parser.add_argument("program", type=Path, metavar="FOLDER", help="from `tosaic compile`")
 
 
-def _images(parser: ArgumentParser) -> None:
+def _preprocessing(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("images, prepared in this order").add_argument
     add(
         "--resize",
@@ -141,6 +141,21 @@ def _images(parser: ArgumentParser) -> None:
     add("--pixel-max", type=_positive, metavar="VALUE", help="the value of white (default: 1)")
     add("--mean", type=_means, metavar="R,G,B", help="subtract one value, or one for each channel")
     add("--std", type=_deviations, metavar="R,G,B", help="divide likewise")
+
+    add = parser.add_argument_group("recordings").add_argument
+    add("--sample-rate", type=_rate, metavar="HZ", help="the model's; audio is resampled to it")
+    add(
+        "--hop",
+        type=_count,
+        metavar="STEPS",
+        help="from the start of one window to the next (default: the input's length)",
+    )
+    add(
+        "--columns",
+        type=_columns,
+        metavar="X,Y,Z",
+        help="of a CSV file, by name, number or range (default: all that hold numbers)",
+    )
 
 
 def _number(text: str) -> float:
@@ -156,6 +171,24 @@ def _positive(text: str) -> float:
     if (value := _number(text)) <= 0:
         raise ArgumentTypeError(f"{text} is not more than 0")
     return value
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d{0,8}", text):
+        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _rate(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d{2,5}", text):  # Anything lower was meant as kilohertz.
+        raise ArgumentTypeError(f"{text!r} is not a rate from 100 to 999999 hertz, such as 16000")
+    return int(text)
+
+
+def _columns(text: str) -> tuple[str, ...]:
+    if not all(columns := tuple(column.strip() for column in text.split(","))):
+        raise ArgumentTypeError(f"{text!r} is not a list such as x,y,z or 2-4")
+    return columns
 
 
 def _means(text: str) -> tuple[float, ...]:

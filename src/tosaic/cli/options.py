@@ -1,8 +1,9 @@
 """Flags that several commands share, as the objects that the library takes."""
 
 from argparse import Namespace
+from dataclasses import fields
 
-from tosaic.cli.data import Pixels
+from tosaic.data import Preprocessing
 from tosaic.errors import InvalidInput
 from tosaic.targets import EthosU, Target, resolve_target
 
@@ -20,5 +21,7 @@ def chosen_target(options: Namespace) -> Target:
     return target
 
 
-def chosen_pixels(options: Namespace) -> Pixels:
-    return Pixels(options.resize, options.pixel_max, options.mean, options.std)
+def chosen_preprocessing(options: Namespace) -> Preprocessing:
+    return Preprocessing(
+        **{flag.name: getattr(options, flag.name) for flag in fields(Preprocessing)}
+    )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tosaic.choices import choose
-from tosaic.cli.data import Pixels, Slot
+from tosaic.data import Preprocessing, Slot
 from tosaic.driver.stated import PortType
 from tosaic.errors import InvalidInput
 from tosaic.ports.camera import Camera, Feed
@@ -12,9 +12,11 @@ from tosaic.ports.camera import Camera, Feed
 _CAMERA_WORDS = ("uint8", "int8", "RGB", "BGR", "interleaved", "planar")
 
 
-def cameras(flags: Sequence[str], slots: Sequence[Slot], pixels: Pixels) -> dict[str, Camera]:
+def cameras(
+    flags: Sequence[str], slots: Sequence[Slot], preprocessing: Preprocessing
+) -> dict[str, Camera]:
     images = [slot.name for slot in slots if slot.channel_axis is not None]
-    white = pixels.pixel_max or 1
+    white = preprocessing.pixel_max or 1
     found = {}
     for flag in flags:
         name, _, format = flag.rpartition("=")
@@ -24,13 +26,13 @@ def cameras(flags: Sequence[str], slots: Sequence[Slot], pixels: Pixels) -> dict
         words = [choose("camera format", word, _CAMERA_WORDS) for word in format.split(",")]
         if len({_CAMERA_WORDS.index(word) // 2 for word in words}) < len(set(words)):
             raise InvalidInput(f"--camera {flag} contradicts itself", "give one word of each pair")
-        if pixels.pixel_max is None and max(pixels.mean or [0]) > 1:
+        if preprocessing.pixel_max is None and max(preprocessing.mean or [0]) > 1:
             raise InvalidInput("--mean is over 1, but white is 1", "add --pixel-max 255")
         found[choose("input", name, [slot.name for slot in slots]) if name else images[0]] = Camera(
             "int8" if "int8" in words else "uint8",
             "BGR" if "BGR" in words else "RGB",
-            [mean / white for mean in pixels.mean or [0]],
-            [std / white for std in pixels.std or [1]],
+            [mean / white for mean in preprocessing.mean or [0]],
+            [std / white for std in preprocessing.std or [1]],
             "planar" not in words,
         )
     return found

@@ -8,10 +8,10 @@ import torch
 from torch.export import ExportedProgram
 
 from tosaic import api
-from tosaic.cli.data import Samples, Slot
-from tosaic.cli.options import chosen_pixels, chosen_target
+from tosaic.cli.options import chosen_preprocessing, chosen_target
 from tosaic.cli.ports import cameras, fed, port_types
 from tosaic.cli.result import Result
+from tosaic.data import Samples, Slot
 from tosaic.errors import TosaicWarning
 from tosaic.importers.torch import load_exported
 
@@ -19,12 +19,12 @@ from tosaic.importers.torch import load_exported
 def main(options: Namespace) -> Result:
     target = chosen_target(options)
     exported = load_exported(options.model)
-    slots, pixels = _slots(exported), chosen_pixels(options)
-    stated = cameras(options.camera, slots, pixels)
+    slots, preprocessing = _slots(exported), chosen_preprocessing(options)
+    stated = cameras(options.camera, slots, preprocessing)
     calibration = None
     if options.calibration:
         calibration = Samples(
-            options.calibration, [fed(x, stated.get(x.name)) for x in slots], pixels
+            options.calibration, [fed(x, stated.get(x.name)) for x in slots], preprocessing
         )
     program = api.compile(
         exported,

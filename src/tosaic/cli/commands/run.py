@@ -1,8 +1,9 @@
 """`tosaic run`"""
 
 import io
+import zipfile
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from tosaic.cli.data import Samples, Slot
-from tosaic.cli.data.slot import Array
-from tosaic.cli.options import chosen_pixels
+from tosaic.cli.options import chosen_preprocessing
 from tosaic.cli.ports import fed
 from tosaic.cli.result import Result
+from tosaic.data import Samples, Slot
+from tosaic.data.slot import Array
 from tosaic.errors import InvalidInput
 from tosaic.files import replace_files
-from tosaic.program import Port, load
+from tosaic.program import Port, Program, load
 from tosaic.progress import track
 
 VALUES_SHOWN = 12
@@ -37,11 +38,8 @@ def main(options: Namespace) -> Result:
             f"{file} cannot hold the outputs {names}", f"end its name in {' or '.join(suffixes)}"
         )
 
-    samples = Samples(options.data, slots, chosen_pixels(options))
-    results = (
-        dict(zip(names, _arrays(program.run(*inputs)), strict=True))
-        for inputs in track(samples, "Running")
-    )
+    samples = Samples(options.data, slots, chosen_preprocessing(options))
+    results = (dict(zip(names, _arrays(y), strict=True)) for y in _results(program, samples))
     if file:
         rows = list(results)
         if ragged := [name for name in names if len({row[name].shape for row in rows}) > 1]:
@@ -60,6 +58,14 @@ def main(options: Namespace) -> Result:
                 {"input": origin, "outputs": {n: y.tolist() for n, y in outputs.items()}}
             )
     return Result("\n".join(lines), {"samples": records})
+
+
+def _results(program: Program, samples: Samples) -> Iterator[object]:
+    for inputs in track(samples, "Running"):
+        if inputs is None:
+            program.reset()
+        else:
+            yield program.run(*inputs)
 
 
 def _in_model_order(ports: Iterable[Port]) -> list[Port]:
@@ -87,5 +93,9 @@ def _save(file: Path, outputs: dict[str, Array]) -> None:
     if file.suffix.lower() == ".npy":
         np.save(content, next(iter(outputs.values())))
     else:
-        np.savez(content, **outputs)
+        # np.savez would take an output named `file` or `allow_pickle` for its own argument.
+        with zipfile.ZipFile(content, "w") as archive:
+            for name, values in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, values)
     replace_files(file.parent, {file.name: content.getvalue()})

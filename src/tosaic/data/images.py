@@ -1,69 +1,24 @@
-"""Image files, and how pixels become the values that a model takes."""
+"""Image files."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image, ImageOps
 
-from tosaic.cli.data.slot import Array, Slot, Source
+from tosaic.data import pixels
+from tosaic.data.preprocessing import Preprocessing
+from tosaic.data.slot import Array, Slot, Source
 from tosaic.errors import InvalidInput, TosaicWarning
-from tosaic.ports.camera import WHITE
 
 MAX_PIXELS = 80_000_000
 FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS}
 
 
-@dataclass(frozen=True)
-class Pixels:
-    """What the user has said about preparing images. Each field is a flag."""
-
-    resize: tuple[int, ...] | None = None
-    """The shorter side, or the height and width. The centre is then cropped to the input's size."""
-    pixel_max: float | None = None
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
-
-    @property
-    def scale_is_stated(self) -> bool:
-        return (self.pixel_max, self.mean, self.std) != (None, None, None)
-
-    def scaled(self, values: Array, white: int, slot: Slot) -> Array:
-        """Stored pixels, on the scale that the mean and the deviation are given in."""
-        if feed := slot.feed:
-            levels = torch.tensor(values * (WHITE / white)).round().movedim(feed.axis, -1)
-            return feed.normalized(feed.swapped(levels).movedim(-1, feed.axis)).numpy()
-        if not slot.dtype.is_floating_point:
-            return np.round(values * ((self.pixel_max or 255) / white))
-        if self.pixel_max is None and max((*(self.mean or ()), 0)) > 1:
-            raise InvalidInput(
-                "--mean is over 1, but pixels are read as 0 to 1",
-                "add --pixel-max 255, or divide --mean and --std by 255",
-            )
-        return np.asarray(values, np.float64) * (self.pixel_max or 1) / white
-
-    def normalized(self, values: Array, slot: Slot) -> Array:
-        if slot.channel_axis is None or slot.feed or not (self.mean or self.std):
-            return values
-        channels = slot.shape[slot.channel_axis]
-        mean, std = self.mean or (0.0,), self.std or (1.0,)
-        if {len(mean), len(std)} - {1, channels}:
-            raise InvalidInput(
-                f"input {slot.name!r} has {channels} channel(s), unlike --mean or --std",
-                "give one value, or one for each channel",
-            )
-        along_channels = (-1, 1, 1) if slot.channel_axis == -3 else (-1,)
-        return np.asarray(
-            (values - np.reshape(mean, along_channels)) / np.reshape(std, along_channels)
-        )
-
-
-def image_source(path: Path, slot: Slot, pixels: Pixels) -> Source:
+def image_source(path: Path, slot: Slot, preprocessing: Preprocessing) -> Source:
     if (axis := slot.channel_axis) is None:
         raise InvalidInput(
             f"{path} is an image, but input {slot.name!r} has shape {slot.shape}",
@@ -74,13 +29,14 @@ def image_source(path: Path, slot: Slot, pixels: Pixels) -> Source:
     def read() -> Iterator[Array]:
         with _opened(path) as image:
             ImageOps.exif_transpose(image, in_place=True)
-            box = _crop_box(path, image, height, width, pixels.resize)
+            box = _crop_box(path, image, height, width, preprocessing.resize)
             planes, white = _planes(path, image, slot.shape[axis])
             cropped = [
                 plane.convert("F").resize((width, height), Image.Resampling.BILINEAR, box)
                 for plane in planes
             ]
-        yield pixels.scaled(np.stack([np.asarray(plane) for plane in cropped], axis), white, slot)
+        values = np.stack([np.asarray(plane) for plane in cropped], axis)
+        yield pixels.scaled(values, white, slot, preprocessing)
 
     return Source(str(path), 1, read)
 

@@ -6,49 +6,15 @@ import pytest
 import torch
 from PIL import Image
 
+from tests.data.files import assert_holds, read, takes, write
 from tosaic import InvalidInput, TosaicWarning
-from tosaic.cli.data import Pixels, Samples, Slot, arrays, images, samples
+from tosaic.data import Preprocessing, Samples, Slot, images, npy, samples, sheet
 
 BYTES = np.random.default_rng(0).integers(0, 256, (4, 3, 6, 8), dtype=np.uint8)
 CLEAN = BYTES.astype(np.float32) / 255
 RGB, GREY = Image.fromarray(BYTES[0].transpose(1, 2, 0)), Image.fromarray(BYTES[0, 0])
-IMAGE = Slot("x", (1, 3, 6, 8), torch.float32)
 TOKENS = [Slot("ids", (1, 5), torch.int64), Slot("mask", (1, 5), torch.bool)]
 IDS = np.arange(15).reshape(3, 5)
-
-
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def write(name, content):
-    path = Path(name)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        if isinstance(content, bytes):
-            file.write(content)
-        elif isinstance(content, dict):
-            np.savez_compressed(file, **content)
-        elif isinstance(content, Image.Image):
-            content.save(file, exif=content.getexif())
-        else:
-            np.save(file, content)
-    return path
-
-
-def read(path, slots=(IMAGE,), **flags):
-    """Each input's samples, stacked."""
-    stream = Samples(Path(path), slots, Pixels(**flags))
-    rows = list(stream)
-    assert len(rows) == len(stream) == len(stream.origins) == len(list(stream))
-    for row in rows:
-        assert [(x.shape, x.dtype) for x in row] == [(slot.shape, slot.dtype) for slot in slots]
-    return [torch.stack(column).numpy() for column in zip(*rows, strict=True)]
-
-
-def assert_holds(actual, expected, atol=1e-6):
-    np.testing.assert_allclose(actual.ravel(), np.ravel(expected), rtol=0, atol=atol)
 
 
 NHWC = CLEAN.transpose(0, 2, 3, 1)
@@ -63,6 +29,10 @@ ARRAYS = {
     "uint8": ("a.npy", BYTES, {"pixel_max": 1}),
     "uint16": ("a.npy", BYTES.astype(np.uint16) * 257, {"pixel_max": 1}),
     "uint8_with_std": ("a.npy", BYTES, {"pixel_max": 255, "std": (255,)}),
+    "floats_on_the_stated_scale": ("a.npy", CLEAN, {"pixel_max": 1}),
+    "int64_on_the_stated_scale": ("a.npy", BYTES.astype(int), {"pixel_max": 255, "std": (255,)}),
+    "appended": ("a.npy", [CLEAN[0], NHWC[1:3], np.asfortranarray(BYTES[3:] / 255)], {}),
+    "upper_case_key": ("a.npz", {"X": CLEAN, "X_test": CLEAN * 2}, {}),
     "upper_case": ("A.NPY", CLEAN, {}),
     "named": ("a.npz", {"x": CLEAN, "x_test": CLEAN * 2}, {}),
     "positional": ("A.NPZ", {"arr_0": np.asfortranarray(CLEAN)}, {}),
@@ -100,7 +70,7 @@ def test_samples_are_found_with_or_without_axes_of_one(wanted, stored, count):
     assert_holds(actual, values)
 
 
-@pytest.mark.parametrize("keys", [("ids", "mask"), ("arr_0", "arr_1")])
+@pytest.mark.parametrize("keys", [("ids", "mask"), ("IDS", "Mask"), ("arr_0", "arr_1")])
 def test_several_inputs(keys):
     path = write("a.npz", {keys[1]: IDS % 2, keys[0]: IDS.astype(np.float32)})
     ids, mask = read(path, TOKENS)
@@ -108,11 +78,63 @@ def test_several_inputs(keys):
     assert_holds(mask * 1, IDS % 2)
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("wanted", [(3, 20), (6, 20), (20, 6)])
+def test_signals_with_their_channels_at_the_other_end(wanted, batch):
+    values = np.random.default_rng(0).random((4, *wanted))
+    assert_holds(*read(write("a.npy", values.swapaxes(1, 2)), takes(batch, *wanted)), values)
+
+
+def test_pixel_max_leaves_other_inputs_alone():
+    slots = [Slot("x", (1, 3, 6, 8), torch.float32), Slot("depth", (1, 1, 6, 8), torch.float32)]
+    path = write("a.npz", {"x": BYTES, "depth": CLEAN[:, 0] * 50})
+    x, depth = read(path, slots, pixel_max=1)
+    assert_holds(x, CLEAN)
+    assert_holds(depth, CLEAN[:, 0] * 50)
+
+
+def test_links_to_folders_are_followed_once():
+    write("d/b/1.npy", CLEAN[1])
+    write("elsewhere/0.npy", CLEAN[0])
+    write("beside/unrelated.npy", CLEAN[2])
+    links = {
+        "d/a": "elsewhere",
+        "d/a_copy_of_b": "d/b",
+        "d/c": "elsewhere",
+        "d/b/loop": "d",
+        "d/b/above": ".",
+        "elsewhere/back": "d",
+        "root": "d",
+    }
+    for link, target in links.items():
+        Path(link).symlink_to(Path(target).absolute())
+    assert_holds(*read("root"), CLEAN[:2])
+    assert Samples(Path("d"), takes(1, 3, 6, 8), Preprocessing()).origins == [
+        "d/a/0.npy",
+        "d/b/1.npy",
+    ]
+
+
+@pytest.mark.parametrize("target", ["unmounted", "cats"])
+def test_a_broken_link_is_skipped_with_a_warning(target):
+    write("d/dogs/1.npy", CLEAN)
+    Path("d/cats").symlink_to(target)
+    with pytest.warns(TosaicWarning, match="d/cats is skipped"):
+        assert_holds(*read("d"), CLEAN)
+
+
 def test_a_folder_is_read_in_natural_order_without_its_strays():
     write("d/a/frame2.npy", CLEAN[0])
     write("d/a/frame10.PNG", Image.fromarray(BYTES[1].transpose(1, 2, 0)))
     write("d/b/rest.npz", {"x": CLEAN[2:]})
-    for stray in (".DS_Store", "Thumbs.db", "labels.csv", "__MACOSX/._a.png", ".cache/a.npy"):
+    for stray in (
+        ".DS_Store",
+        "Thumbs.db",
+        "labels.csv",
+        "a.wav",
+        "__MACOSX/._a.png",
+        ".cache/a.npy",
+    ):
         write(f"d/{stray}", b"junk")
     assert_holds(*read("d"), CLEAN)
 
@@ -190,6 +212,25 @@ REFUSED = {
     "empty": ("a.npy", CLEAN[:0], {}, "no samples"),
     "nan": ("a.npy", CLEAN * np.nan, {}, "a.npy holds NaN"),
     "uint8_of_unknown_scale": ("a.npy", BYTES, {}, "0 to 255 or 0 to 1"),
+    "floats_above_pixel_max": ("a.npy", BYTES * 1.0, {"pixel_max": 1}, "0 to 255, not from 0 to"),
+    "floats_below_pixel_max": ("a.npy", CLEAN, {"pixel_max": 255}, "not from 0 to --pixel-max"),
+    "int64_above_pixel_max": ("a.npy", BYTES.astype(int), {"pixel_max": 1}, "--pixel-max 1"),
+    "signed_pixels": ("a.npy", BYTES.view(np.int8), {"pixel_max": 255}, "from -128"),
+    "bytes_for_an_integer_input": (
+        "a.npy",
+        BYTES,
+        {"slots": takes(1, 3, 6, 8, dtype=torch.uint8), "pixel_max": 1},
+        "for a float input",
+    ),
+    "appended_labels": ("a.npy", [CLEAN, np.arange(4)], {}, r"from byte \d+ has shape \(4,\)"),
+    "appended_archives": ("a.npz", [{"x": CLEAN}, {"x": CLEAN}], {}, "appended to"),
+    "keys_alike_but_for_case": (
+        "a.npz",
+        {"IDS": IDS, "Ids": IDS, "mask": IDS % 2},
+        {"slots": TOKENS},
+        "not clear which",
+    ),
+    "swapped_sides_of_grey": ("a.npy", CLEAN[:, 0].mT, {"slots": takes(1, 1, 6, 8)}, "has shape"),
     "mean_in_bytes": ("a.png", RGB, {"mean": (127.5,)}, "--pixel-max 255"),
     "two_means": ("a.png", RGB, {"mean": (0.1, 0.2)}, "3 channel"),
     "two_candidates": ("a.npz", {"train": CLEAN, "test": CLEAN}, {}, "not clear which"),
@@ -220,6 +261,12 @@ def test_refusals_name_the_cause(case):
         read(write(name, content), **options)
 
 
+def test_values_appended_without_a_header_are_refused():
+    data = write("a.npy", CLEAN).read_bytes()
+    with pytest.raises(InvalidInput, match=f"cannot read a.npy from byte {len(data)}"):
+        read(write("a.npy", data + CLEAN.tobytes()))
+
+
 @pytest.mark.parametrize("kept", [0, 0.02, 0.5])
 @pytest.mark.parametrize(
     ("name", "content"), [("a.npy", CLEAN), ("a.npz", {"x": CLEAN}), ("a.png", RGB)]
@@ -234,20 +281,21 @@ def test_truncated_files_are_named(name, content, kept):
     ("module", "limit", "name", "content"),
     [
         (samples, "MAX_SAMPLES", "a.npy", CLEAN),
-        (arrays, "MAX_FORTRAN_BYTES", "a.npy", np.asfortranarray(CLEAN)),
+        (npy, "MAX_FORTRAN_BYTES", "a.npy", np.asfortranarray(CLEAN)),
         (images, "MAX_PIXELS", "a.png", RGB),
+        (sheet, "MAX_BYTES", "a.csv", "1\n2\n"),
     ],
 )
 def test_limits(monkeypatch, module, limit, name, content):
     monkeypatch.setattr(module, limit, 3)
     with pytest.raises(InvalidInput, match="over"):
-        read(write(name, content))
+        read(write(name, content), takes(1, 2) if module is sheet else takes(1, 3, 6, 8))
 
 
 def test_an_archive_is_streamed():
     values = np.zeros((400, 10_000), np.float32)
     stream = Samples(
-        write("a.npz", {"x": values}), [Slot("x", (1, 10_000), torch.float32)], Pixels()
+        write("a.npz", {"x": values}), [Slot("x", (1, 10_000), torch.float32)], Preprocessing()
     )
     tracemalloc.start()
     count = sum(1 for _ in stream)

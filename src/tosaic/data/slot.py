@@ -1,6 +1,6 @@
 """What one input of a model takes, and where its values come from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,3 +60,13 @@ class Source:
     origin: str
     count: int
     read: Callable[[], Iterator[Array]]
+    is_recording: bool = False
+    """Whether the items are the windows of one signal, with which a model's state starts afresh."""
+    position: Callable[[int], str] = str
+    """Says where in the file the item with this index lies."""
+    columns: tuple[str, ...] = ()
+    """The names of a table's channels."""
+
+
+def without_ones(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]

@@ -1,0 +1,7 @@
+"""Reading a model's inputs from the files that people save them in. Internal."""
+
+from tosaic.data.preprocessing import Preprocessing
+from tosaic.data.samples import Samples
+from tosaic.data.slot import Slot
+
+__all__ = ["Preprocessing", "Samples", "Slot"]

@@ -1,0 +1,58 @@
+"""How pixels become the values that a model takes."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+
+from tosaic.data.preprocessing import Preprocessing
+from tosaic.data.slot import Array, Slot
+from tosaic.errors import InvalidInput
+from tosaic.ports.camera import WHITE
+
+_OVERSHOOT = 0.25
+"""How far past black and white a pixel may lie. Bicubic resizing rings by about this much."""
+
+
+def scaled(values: Array, white: int, slot: Slot, preprocessing: Preprocessing) -> Array:
+    """Stored pixels, on the scale that the mean and the deviation are given in."""
+    if feed := slot.feed:
+        levels = torch.tensor(values * (WHITE / white)).round().movedim(feed.axis, -1)
+        return feed.normalized(feed.swapped(levels).movedim(-1, feed.axis)).numpy()
+    if not slot.dtype.is_floating_point:
+        return np.round(values * ((preprocessing.pixel_max or 255) / white))
+    if preprocessing.pixel_max is None and max((*(preprocessing.mean or ()), 0)) > 1:
+        raise InvalidInput(
+            "--mean is over 1, but pixels are read as 0 to 1",
+            "add --pixel-max 255, or divide --mean and --std by 255",
+        )
+    return np.asarray(values, np.float64) * (preprocessing.pixel_max or 1) / white
+
+
+def on_scale(items: Iterable[Array], pixel_max: float, origin: str) -> Iterator[Array]:
+    """Items that cannot be rescaled, since their white is unknown. Refuses another scale."""
+    low = high = 0.0
+    for item in items:
+        low, high = min(low, float(item.min())), max(high, float(item.max()))
+        yield item
+    outside = low < -_OVERSHOOT * pixel_max or high > (1 + _OVERSHOOT) * pixel_max
+    if outside or any(0 < high <= white < pixel_max for white in (1, WHITE)):
+        raise InvalidInput(
+            f"{origin} runs from {low:.4g} to {high:.4g}, not from 0 to --pixel-max {pixel_max:g}, "
+            "which rescales only uint8 and uint16 arrays for a float input",
+            "save the pixels on that scale, or leave --pixel-max out",
+        )
+
+
+def normalized(values: Array, slot: Slot, preprocessing: Preprocessing) -> Array:
+    if slot.channel_axis is None or slot.feed or not (preprocessing.mean or preprocessing.std):
+        return values
+    channels = slot.shape[slot.channel_axis]
+    mean, std = preprocessing.mean or (0.0,), preprocessing.std or (1.0,)
+    if {len(mean), len(std)} - {1, channels}:
+        raise InvalidInput(
+            f"input {slot.name!r} has {channels} channel(s), unlike --mean or --std",
+            "give one value, or one for each channel",
+        )
+    along_channels = (-1, 1, 1) if slot.channel_axis == -3 else (-1,)
+    return np.asarray((values - np.reshape(mean, along_channels)) / np.reshape(std, along_channels))

@@ -1,0 +1,127 @@
+"""A file or a folder as a stream of a model's inputs."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, islice, pairwise
+from pathlib import Path
+
+import torch
+
+from tosaic.data import arrays, audio, images, pixels, tables
+from tosaic.data.folders import files_in
+from tosaic.data.preprocessing import Preprocessing
+from tosaic.data.slot import Slot, Source
+from tosaic.errors import InvalidInput
+
+MAX_SAMPLES = 1_000_000
+_KINDS = "a .npy, .npz, image, WAV, FLAC or CSV file"
+
+
+class Samples:
+    """One tuple of tensors for each call of the model, read afresh on every pass.
+
+    None stands before and after a recording, as it does in calibration data, but not at the ends.
+    """
+
+    def __init__(self, path: Path, slots: Sequence[Slot], preprocessing: Preprocessing) -> None:
+        prepares_images = preprocessing.resize or preprocessing.states_pixel_scale
+        if prepares_images and all(slot.channel_axis is None for slot in slots):
+            raise InvalidInput(
+                "--resize, --pixel-max, --mean and --std prepare images, but no input is one",
+                "leave them out, and save the samples as the model takes them",
+            )
+        self._slots, self._preprocessing = slots, preprocessing
+        files = _data_files(path, preprocessing)
+        self._parts = [sources for file in files for sources in self._sources(file)]
+
+        firsts = [sources[0] for sources in self._parts]
+        tables.check_column_order(firsts)
+        items = sum(source.count for source in firsts)
+        if items < 1:
+            raise InvalidInput(f"{path} holds no samples", f"give {_KINDS}, or a folder of them")
+        batch = slots[0].batch
+        self._calls, left_over = divmod(items, batch)
+        if left_over:
+            raise InvalidInput(
+                f"{path} holds {items} items, but the model takes batches of {batch}",
+                f"give a multiple of {batch}, or export the model with a batch of 1",
+            )
+        if self._calls > MAX_SAMPLES:
+            raise InvalidInput(f"{path} holds over {MAX_SAMPLES:,} samples", "give fewer")
+        ends = accumulate(source.count for source in firsts)
+        self._resets = {
+            end // batch
+            for (before, after), end in zip(pairwise(firsts), ends, strict=False)
+            if before.is_recording or after.is_recording
+        } - {0, self._calls}
+
+    def __len__(self) -> int:
+        return self._calls + len(self._resets)
+
+    def __iter__(self) -> Iterator[tuple[torch.Tensor, ...] | None]:
+        columns = map(self._batches, self._slots, zip(*self._parts, strict=True))
+        for call, sample in enumerate(zip(*columns, strict=True)):
+            if call in self._resets:
+                yield None
+            yield sample
+
+    @property
+    def origins(self) -> list[str]:
+        """Where each sample starts: its file, with its position if the file holds several."""
+        batch = self._slots[0].batch
+        return [
+            first.origin if first.count <= batch else f"{first.origin}[{first.position(index)}]"
+            for first, *_ in self._parts
+            for index in range(first.count)
+        ][::batch]
+
+    def _sources(self, file: Path) -> list[list[Source]]:
+        """For each part of the file, what it holds for each input."""
+        suffix, slots, preprocessing = file.suffix.lower(), self._slots, self._preprocessing
+        if len(slots) != 1 and suffix != ".npz":
+            raise InvalidInput(
+                f"{file} holds one input, but the model takes {len(slots)}",
+                f"use np.savez(file, {', '.join(f'{slot.name}=...' for slot in slots)})",
+            )
+        if suffix in images.SUFFIXES:
+            return [[images.image_source(file, slots[0], preprocessing)]]
+        if suffix not in arrays.SUFFIXES:
+            if preprocessing.pixel_max:
+                raise InvalidInput(f"{file} holds no pixels", "leave --pixel-max out")
+            read = audio.audio_source if suffix in audio.SUFFIXES else tables.table_source
+            return [[read(file, slots[0], preprocessing)]]
+
+        parts = list(arrays.array_sources(file, slots, preprocessing))
+        calls = {s.name: source.count / s.batch for s, source in zip(slots, parts[0], strict=True)}
+        if len(set(calls.values())) > 1:
+            counts = ", ".join(f"{count:g} of {name!r}" for name, count in calls.items())
+            raise InvalidInput(f"{file} holds {counts}", "save as many samples of each input")
+        return parts
+
+    def _batches(self, slot: Slot, sources: Sequence[Source]) -> Iterator[torch.Tensor]:
+        items = (
+            slot.tensor(pixels.normalized(item, slot, self._preprocessing), source.origin)
+            for source in sources
+            for item in source.read()
+        )
+        while batch := list(islice(items, slot.batch)):
+            yield torch.stack(batch).reshape(slot.shape)
+
+
+def _data_files(path: Path, preprocessing: Preprocessing) -> list[Path]:
+    if not path.exists():
+        raise InvalidInput(f"{path} does not exist", "check the path")
+    stored = arrays.SUFFIXES | images.SUFFIXES
+    if not path.is_dir():
+        if path.suffix.lower() not in {*stored, *audio.SUFFIXES, *tables.SUFFIXES, ".txt"}:
+            raise InvalidInput(f"{path} is not {_KINDS}", "save the samples with np.save")
+        return [path]
+
+    # Data sets keep labels in tables, and features beside their audio, so one kind is read.
+    kinds = [stored, audio.SUFFIXES, tables.SUFFIXES]
+    if preprocessing.columns:
+        kinds.insert(0, tables.SUFFIXES)
+    if preprocessing.sample_rate:
+        kinds.insert(0, audio.SUFFIXES)
+    files = files_in(path)
+    of_each_kind = ([file for file in files if file.suffix.lower() in kind] for kind in kinds)
+    return next(filter(None, of_each_kind), [])
