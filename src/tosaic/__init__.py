@@ -41,9 +41,10 @@ __all__ = [
 
 if TYPE_CHECKING:
     from tosaic.api import check, compile, register_decomposition
-    from tosaic.driver.stated import PortType
+    from tosaic.compiled import Program, load
     from tosaic.ports.camera import Camera
-    from tosaic.program import Port, Program, load
+    from tosaic.ports.port import Port
+    from tosaic.ports.port_type import PortType
     from tosaic.report import Report
     from tosaic.targets import EthosU
 else:
@@ -52,10 +53,10 @@ else:
         "compile": "api",
         "register_decomposition": "api",
         "Camera": "ports.camera",
-        "PortType": "driver.stated",
-        "Port": "program",
-        "Program": "program",
-        "load": "program",
+        "PortType": "ports.port_type",
+        "Port": "ports.port",
+        "Program": "compiled",
+        "load": "compiled",
         "Report": "report",
         "EthosU": "targets",
     }

@@ -10,19 +10,21 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from tosaic.choices import choose
+from tosaic.compiled import Program
 from tosaic.driver import compile_imported
 from tosaic.driver.joined_outputs import split_joined_outputs
 from tosaic.driver.obstacles import find_obstacles
-from tosaic.driver.options import Options, byte_count, precision_for
+from tosaic.driver.options import Options, byte_count, precision_for, seconds
 from tosaic.driver.samples import seen_samples
-from tosaic.driver.stated import PortType
 from tosaic.errors import InvalidInput, Obstacle, Unsupported
 from tosaic.fallback import compile_split, is_whole
 from tosaic.importers import torch as frontend
 from tosaic.importers.torch import register_decomposition
+from tosaic.ir import FORWARD
 from tosaic.ports.camera import Camera
-from tosaic.program import Program
+from tosaic.ports.port_type import PortType
 from tosaic.progress import shown
+from tosaic.quantize.overrides import by_name
 from tosaic.targets import Target, resolve_target
 
 __all__ = ["check", "compile", "register_decomposition"]
@@ -35,6 +37,7 @@ def compile(
     model: Model,
     example_inputs: Arguments | None = None,
     *,
+    methods: Mapping[str, Arguments] | None = None,
     target: str | Target = "ethos-u55-128",
     calibration: Iterable[Any] | None = None,
     precision: str | None = None,
@@ -44,13 +47,17 @@ def compile(
     effort: str = "default",
     optimize: str = "speed",
     sram: int | str | None = None,
+    dram: int | str | None = None,
     flash: int | str | None = None,
+    latency: float | str | None = None,
     min_sqnr_db: float | None = None,
     metric: Callable[..., Any] | None = None,
     min_metric: float | None = None,
     recipe: str | os.PathLike[str] | None = None,
     split_outputs: bool = False,
     fallback: str | None = None,
+    verify: bool = True,
+    dump: str | os.PathLike[str] | None = None,
     progress: bool = False,
 ) -> Program:
     """Compiles a whole model, which is never modified.
@@ -58,6 +65,7 @@ def compile(
     Args:
         model: A module, an exported program, or the path of a .pt2 file.
         example_inputs: One call's arguments, in a tuple or by name. An exported program has some.
+        methods: In place of `example_inputs`, those of each method that is to be an entry point.
         target: An NPU's name, an `EthosU`, "TOSA-1.0+INT", "TOSA-1.0+FP" or "vgf".
         calibration: Real inputs, as tuples, tensors or dicts. A DataLoader works. It is read once.
         precision: The activations' type: "int8", "int16", or "float32" for a float target.
@@ -67,13 +75,17 @@ def compile(
         effort: "max" spends compile time on fewer cycles and better numbers.
         optimize: "speed" minimises cycles, and "size" SRAM.
         sram: A budget in bytes, or as text such as "512KiB".
+        dram: A budget for an arena that lies outside SRAM.
         flash: A budget for the weights and the command stream.
-        min_sqnr_db: Widens the cheapest layers until every output reaches this ratio.
+        latency: A budget for one call, in seconds or as text such as "20ms".
+        min_sqnr_db: Promotes the cheapest layers until every output reaches this ratio.
         metric: The user's own measure of a candidate program, in which more is better.
-        min_metric: Widens the cheapest layers until `metric` reaches this.
+        min_metric: Promotes the cheapest layers until `metric` reaches this.
         recipe: The recipe.json of an earlier compile, in place of calibration.
         split_outputs: Returns a concatenated output as a tuple of parts, each on its own scale.
         fallback: "cpu" leaves to ExecuTorch's kernels what the target cannot run.
+        verify: Runs the NPU's commands on an emulator, and compares them with the TOSA graph.
+        dump: A folder for the graph as text, after each stage.
         progress: Shows progress bars on a terminal.
 
     Raises:
@@ -86,33 +98,42 @@ def compile(
     options = Options(
         target=resolved,
         precision=precision_for(resolved, precision),
-        overrides={
-            k if isinstance(k, str) else k.__name__: v for k, v in (overrides or {}).items()
-        },
+        overrides={by_name(key): value for key, value in (overrides or {}).items()},
         layout=choose("layout", layout, ["contiguous", "channels_last"]),
         effort=choose("effort", effort, ["default", "max"]),
         optimize=choose("goal to optimize", optimize, ["speed", "size"]),
         sram=byte_count("sram", sram),
+        dram=byte_count("dram", dram),
         flash=byte_count("flash", flash),
+        latency=seconds(latency),
         min_sqnr_db=min_sqnr_db,
         metric=metric,
         min_metric=min_metric,
         recipe=recipe,
         ports=ports or {},
+        verify=verify,
+        dump=dump,
     )
     may_split = fallback is not None and choose("fallback", fallback, ["cpu"])
     with shown(progress), torch.autocast("cpu", enabled=False):
-        exported = _traced(model, example_inputs)
+        if methods is None:
+            programs = {FORWARD: _traced(model, example_inputs)}
+        elif example_inputs is None:
+            programs = frontend.trace_methods(model, methods)
+        else:
+            fix = 'put them in methods, under "forward"'
+            raise InvalidInput("example_inputs and methods do not go together", fix)
+        exported = next(iter(programs.values()))
         calibration = seen_samples(model) if calibration is None else calibration
         if precision is None and not resolved.floating and frontend.rounds_to_16_bits(exported):
             options = replace(options, precision="int16")
         with torch.inference_mode(False), torch.no_grad():  # Calibration takes gradients.
-            if may_split and not is_whole(exported, options):
+            if may_split and methods is None and not is_whole(exported, options):
                 if split_outputs:
                     fix = "return the parts from the model's forward()"
                     raise InvalidInput("split_outputs needs the whole model on the target", fix)
                 return compile_split(exported, calibration, options)
-            imported = frontend.import_program(exported)
+            imported = frontend.import_methods(programs)
             imported = split_joined_outputs(imported) if split_outputs else imported
             return compile_imported(imported, calibration, options)
 

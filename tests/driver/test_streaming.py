@@ -56,7 +56,7 @@ def test_100_frames_do_not_drift(kind, options, floor_db):
 def test_history_is_never_rounded_twice():
     """Once the history has filled, what came before it leaves no trace."""
     program = compile_stream(seeded(Convolutions))
-    assert [state.dtype for state in program.signature.state] == ["int8", "int8"]
+    assert [state.dtype for state in program.executable.state] == ["int8", "int8"]
     last = stream(program, SIGNAL)[-1]
     program.reset()
     assert torch.equal(stream(program, SIGNAL[-13:])[-1], last)
@@ -65,10 +65,10 @@ def test_history_is_never_rounded_twice():
 def test_a_cache_keeps_its_entries_bit_for_bit():
     program = compile_stream(seeded(Attention, 16))
     stream(program, SIGNAL[:1] * 2)
-    first = program._state
+    first = list(program.stored_state.values())
     stream(program, SIGNAL[1:16])
     for cache, before, after in zip(
-        program.signature.state[:2], first, program._state, strict=False
+        program.executable.state[:2], first, program.stored_state.values(), strict=False
     ):
         written = before != cache.initial
         assert (cache.dtype, written.sum()) == ("int8", 8)

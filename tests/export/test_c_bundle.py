@@ -9,8 +9,17 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support import signature_of
 from tests.support.compiled import camera, ear
-from tests.support.handmade import awkward, cnn, int8_input, noise, program_of, streaming
+from tests.support.handmade import (
+    awkward,
+    cnn,
+    int8_input,
+    noise,
+    program_of,
+    streaming,
+    with_ports,
+)
 from tests.support.recording_npu import DRIVER, WARNINGS, RecordingNpu, build_with_driver
 from tosaic import tosa
 from tosaic.ir import DType, Graph, Input, TensorType
@@ -44,7 +53,7 @@ def weightless():
         tuple(replace(port, **kind) for port, kind in zip(ports, kinds, strict=True))
         for ports in (program.inputs, program.outputs)
     )
-    program.signature = replace(program.signature, inputs=inputs, outputs=outputs)
+    program = with_ports(program, inputs, outputs)
     return program
 
 
@@ -73,7 +82,7 @@ def test_calls_match_the_simulator(tmp_path, name):
         assert library.net_invoke() == 0
         stored = [port_array(library, "output", port) for port in program.outputs]
         torch.testing.assert_close(
-            program.signature.decode(stored), program.run(*inputs), rtol=0, atol=0
+            signature_of(program).decode(stored), program.run(*inputs), rtol=0, atol=0
         )
     assert len(npu.arenas) == 6
 

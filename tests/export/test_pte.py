@@ -8,7 +8,16 @@ import torch
 
 import tosaic
 from tests.support.compiled import camera, ear, randn, seeded
-from tests.support.handmade import awkward, cnn, convolve, int8_input, noise, program_of, streaming
+from tests.support.handmade import (
+    awkward,
+    cnn,
+    convolve,
+    int8_input,
+    noise,
+    program_of,
+    streaming,
+    with_ports,
+)
 from tests.support.recording_backend import read_blocks
 from tests.support.recording_npu import RecordingNpu
 from tosaic.ir import Graph
@@ -30,7 +39,7 @@ def channels_last(program):
         return replace(port, shape=(n, c, h, w), permutation=(0, 2, 3, 1))
 
     inputs, outputs = tuple(map(turned, program.inputs)), tuple(map(turned, program.outputs))
-    program.signature = replace(program.signature, inputs=inputs, outputs=outputs)
+    program = with_ports(program, inputs, outputs)
     return program
 
 
@@ -46,7 +55,7 @@ def reordered():
         tuple(replace(port, index=(port.index + 1) % len(ports)) for port in ports)
         for ports in (program.inputs, program.outputs)
     )
-    program.signature = replace(program.signature, inputs=inputs, outputs=outputs)
+    program = with_ports(program, inputs, outputs)
     return program
 
 

@@ -12,6 +12,7 @@ from ethosu.vela.tflite.TensorType import TensorType
 from torch import nn
 
 import tosaic
+from tests.support import npu_of
 from tests.support.compiled import camera, ear, randn, seeded
 from tests.support.handmade import awkward, convolve, int8_input, program_of, streaming
 from tosaic.export import tflite
@@ -110,7 +111,10 @@ def beside_velas_own(tmp_path, program, weight, bias):
         describe((tmp_path / "plain_vela.tflite").read_bytes()),
     )
     commands, weights, *_ = ours[0]["operators"][0]["inputs"]
-    assert (commands["data"], weights["data"]) == (program.npu.command_stream, program.npu.weights)
+    assert (commands["data"], weights["data"]) == (
+        npu_of(program).command_stream,
+        npu_of(program).weights,
+    )
     for (graph,) in (ours, velas):
         for constant in graph["operators"][0]["inputs"][:2]:
             # The two front ends encode the scales differently.
@@ -142,7 +146,7 @@ def test_a_compiled_model_differs_only_in_its_schedule(tmp_path, target):
         cache_size = 0 if cache is scratch else cache["shape"][0]
         return *scratch.pop("shape"), cache_size, *offsets
 
-    npu, _ = program.npu, take_schedule(*velas)
+    npu, _ = npu_of(program), take_schedule(*velas)
     sizes = npu.scratch_bytes, npu.fast_scratch_bytes
     assert take_schedule(*ours) == (*sizes, npu.inputs[0].offset, npu.outputs[0].offset)
     assert ours == velas
@@ -152,10 +156,10 @@ def test_every_port_is_planned(tmp_path):
     program = awkward()
     (main,) = describe(program.export(tmp_path / "a.tflite")[0].read_bytes())
     unused, *used = main["inputs"]
-    places = program.npu.inputs[1:] + program.npu.outputs
+    places = npu_of(program).inputs[1:] + npu_of(program).outputs
     assert [x["offset"] for x in used + main["outputs"]] == [place.offset for place in places]
     assert (
-        program.npu.scratch_bytes
+        npu_of(program).scratch_bytes
         <= unused["offset"]
         <= main["operators"][0]["inputs"][2]["shape"][0] - 7
     )
@@ -183,7 +187,10 @@ def test_every_buffer_returns_to_its_own_variable(tmp_path):
     assert [(x["offset"], assigned[k]["offset"], initial[k]["data"]) for k, x in read.items()] == [
         (before.offset, after.offset, state.initial_bytes)
         for before, after, state in zip(
-            program.npu.inputs[1:], program.npu.outputs[1:], program.signature.state, strict=True
+            npu_of(program).inputs[1:],
+            npu_of(program).outputs[1:],
+            program.executable.state,
+            strict=True,
         )
     ]
 
@@ -196,8 +203,8 @@ def test_state_is_a_resource_variable(tmp_path):
     _, _, read, npu, assign = main["operators"]
     assert npu["inputs"][4:] == main["inputs"] + read["outputs"]
     assert npu["outputs"] == main["outputs"] + assign["inputs"][1:]
-    assert read["outputs"][0]["offset"] == program.npu.inputs[1].offset
-    assert assign["inputs"][1]["offset"] == program.npu.outputs[1].offset
+    assert read["outputs"][0]["offset"] == npu_of(program).inputs[1].offset
+    assert assign["inputs"][1]["offset"] == npu_of(program).outputs[1].offset
     assert (
         initialiser["operators"][1]["inputs"][1]["data"] == np.arange(-8, 8, dtype="i1").tobytes()
     )

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support import signature_of
 from tests.support.compiled import Convolutions, camera, ear
 from tests.support.handmade import awkward, noise
 from tosaic import BackendError, tosa
-from tosaic.program import load
+from tosaic.compiled import load
 
 pytest.importorskip("model_converter")
 
@@ -51,7 +52,7 @@ def test_the_dump_tool_finds_the_ports(tmp_path, name):
         found = [contents["resources"][x["mrt_index"]] for x in contents["model_sequence"][side]]
         assert [(tuple(x["shape"]), x["vk_format"]) for x in found] == [
             (port.device_shape, f"VK_FORMAT_{FORMATS[port.dtype]}")
-            for port in getattr(program, side) + program.signature.state
+            for port in getattr(program, side) + program.executable.state
         ]
 
 
@@ -89,15 +90,15 @@ def emulate(path, inputs):
 def test_emulation_matches_the_simulator(tmp_path, name):
     program = PROGRAMS[name]()
     (path,) = program.export(tmp_path / "model.vgf")
-    state = [x.initial for x in program.signature.state]
+    state = [x.initial for x in program.executable.state]
     for step in range(2 if state else 1):
         inputs = noise(program, step)
-        stored = emulate(path, program.signature.encode(inputs, {}) + state)
+        stored = emulate(path, signature_of(program).encode(inputs, {}) + state)
         results, state = stored[: len(program.outputs)], stored[len(program.outputs) :]
         tolerance = 1e-5 if program.target.floating else 0
         expected = program.run(*inputs)
         torch.testing.assert_close(
-            program.signature.decode(results), expected, rtol=0, atol=tolerance
+            signature_of(program).decode(results), expected, rtol=0, atol=tolerance
         )
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import tosaic
-import tosaic.fallback.plan
+import tosaic.fallback.division
 from tests.support import sqnr_db, tensors
 from tests.support.recording_npu import RecordingNpu
 
@@ -64,7 +64,7 @@ def parts(monkeypatch):
         programs.append(compile_imported(*arguments))
         return programs[-1]
 
-    for module in ("tosaic.fallback.plan", "tosaic.executorch.partitioner"):
+    for module in ("tosaic.fallback.division", "tosaic.executorch.partitioner"):
         monkeypatch.setattr(sys.modules[module], "compile_imported", noted)
     return programs
 

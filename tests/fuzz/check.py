@@ -6,7 +6,7 @@ import warnings
 from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from unittest import mock
 
 import numpy as np
@@ -16,10 +16,11 @@ import tosa_reference_model as reference
 import tosaic
 from tests.fuzz.bounds import Interval, Rounding, enclose
 from tests.fuzz.script import Model
-from tests.npu import run_command_stream
+from tests.support import npu_of
 from tosaic import driver
-from tosaic.ir import DType, Graph, evaluate
+from tosaic.ir import FORWARD, Call, DType, Graph, evaluate
 from tosaic.targets import all_targets
+from tosaic.targets.ethos_u.stream import emulate
 from tosaic.tosa import deserialize
 
 
@@ -44,7 +45,7 @@ def setups(seed):
         return Setup(target, precision, layout, "max" if g.random() < 0.06 else "default")
 
     family = g.choice(["u55", "u55", "u55", "u65", "u85", "u85", "u85"])
-    npu = g.choice([target.name for target in all_targets() if target.family == family])
+    npu = g.choice([target.name for target in all_targets() if f"-{family}-" in target.name])
     return [setup(npu), setup(g.choice(["TOSA-1.0+FP", "TOSA-1.0+FP", "TOSA-1.0+INT", "vgf"]))]
 
 
@@ -128,6 +129,7 @@ class _Stages:
     """The semantic graph before and after quantisation, and the ports that they share."""
 
     boundary: driver.Boundary
+    legalised: Graph
     quantised: Graph
     calibration: list
 
@@ -140,26 +142,29 @@ class _Stages:
             return value
 
         for sample in self.calibration:
-            evaluate(self.quantised, self.boundary.enter(sample), watch)
+            evaluate(self.quantised, self._entered(sample), watch)
         return {node: torch.cat(values).mean(0) for node, values in seen.items()}
 
+    def _entered(self, sample):
+        return self.boundary.enter(Call(FORWARD, sample)).inputs
+
     def enclose(self, sample, rounding):
-        graph = self.boundary.arranged.graph if rounding is Rounding.FLOAT else self.quantised
+        graph = self.legalised if rounding is Rounding.FLOAT else self.quantised
         bounds = enclose(
-            graph, self.boundary.enter(sample), rounding, rounding is Rounding.ANY and self.means
+            graph, self._entered(sample), rounding, rounding is Rounding.ANY and self.means
         )
-        return list(map(Interval, *map(self.boundary.leave, zip(*bounds, strict=True))))
+        return list(
+            map(Interval, *map(partial(self.boundary.leave, FORWARD), zip(*bounds, strict=True)))
+        )
 
 
 def _compile(exported, samples, setup):
-    with (
-        mock.patch.object(
-            driver.Boundary, "stored", autospec=True, side_effect=driver.Boundary.stored
-        ) as stored,
-        mock.patch.object(driver, "build", wraps=driver.build) as build,
-    ):
-        program = tosaic.compile(exported, calibration=samples, **asdict(setup))
-    return program, _Stages(stored.call_args.args[0], build.call_args.args[0], samples)
+    with mock.patch.object(driver, "verify_and_link", wraps=driver.verify_and_link) as stage:
+        # The checks here find the same faults, and must see them before a safer lowering hides one.
+        program = tosaic.compile(exported, calibration=samples, verify=False, **asdict(setup))
+    candidate = stage.call_args.args[0]
+    graphs = (module.functions[FORWARD] for module in (candidate.context.module, candidate.typed))
+    return program, _Stages(candidate.context.boundary, *graphs, samples)
 
 
 def _run(program, sample):
@@ -168,7 +173,7 @@ def _run(program, sample):
     results = program.run(*sample)
     if not (program.target.floating or all(map(torch.equal, answers, results))):
         raise Fault("the simulator differs from the reference model")
-    if program.npu:
+    if npu_of(program):
         _require_same_on_npu(program, sample, results)
     return results
 
@@ -183,7 +188,7 @@ def _require_float_profile(program):
 
 def _require_same_on_npu(program, sample, results):
     stored = [port.encode(x).numpy() for port, x in zip(program.inputs, sample, strict=True)]
-    answers = run_command_stream(program.npu, program.target, stored)
+    answers = emulate(npu_of(program), program.target, stored)
     for port, raw, result in zip(program.outputs, answers, results, strict=True):
         answer = port.decode(np.frombuffer(raw, port.dtype, result.numel()).copy())
         if not torch.equal(answer, result):

@@ -12,10 +12,10 @@ from tests.fuzz.check import Fault, Setup, Subject, setups
 from tests.fuzz.generate import generate
 from tests.fuzz.script import Script
 from tests.fuzz.shrink import shrink
-from tosaic import ops, quantize, tosa
-from tosaic.driver import ports
-from tosaic.ir import DType, Node, rebuild
-from tosaic.targets.ethos_u import autotuner as schedule
+from tosaic import driver, ops, tosa
+from tosaic.driver import candidate
+from tosaic.ir import DType, Module, Node, rebuild
+from tosaic.targets import backend
 from tosaic.tosa import elementwise_ops
 
 SEEDS = range(60)
@@ -127,8 +127,8 @@ def two_axes_swapped(node):
 
 def plant_in_lowering(change):
     def plant(monkeypatch):
-        lower = schedule.lower
-        monkeypatch.setattr(schedule, "lower", lambda *given: changed(lower(*given), change))
+        lower = backend.lower
+        monkeypatch.setattr(backend, "lower", lambda *given: changed(lower(*given), change))
 
     return plant
 
@@ -139,7 +139,9 @@ def plant_in_graph(module, name, change):
 
         def faulty(*given):
             result = stage(*given)
-            return replace(result, graph=changed(result.graph, change))
+            if isinstance(result, Module):
+                return result.map(lambda graph: changed(graph, change))
+            return replace(result, module=result.module.map(lambda graph: changed(graph, change)))
 
         monkeypatch.setattr(module, name, faulty)
 
@@ -162,13 +164,13 @@ PLANTED = {
     "simulator": (truncate_in_simulator, "the simulator differs from the reference model"),
     "a pass that scales weights by 1.001": (
         plant_in_graph(
-            ports, "optimize", with_convolutions(lambda op: replace(op, weight=op.weight * 1.001))
+            driver, "legalize", with_convolutions(lambda op: replace(op, weight=op.weight * 1.001))
         ),
         "the float graph is not PyTorch's",
     ),
     "a quantiser that drops biases": (
         plant_in_graph(
-            quantize, "apply", with_convolutions(lambda op: replace(op, bias=op.bias * 0))
+            candidate, "apply", with_convolutions(lambda op: replace(op, bias=op.bias * 0))
         ),
         "the quantised graph is not PyTorch's",
     ),

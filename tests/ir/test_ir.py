@@ -13,12 +13,14 @@ from tosaic.ir import (
     Node,
     Op,
     Origin,
+    Precision,
     Quant,
     TensorType,
     broadcast,
     constant,
     current_origin,
     evaluate,
+    high_precision,
     inverse,
     located,
     rebuild,
@@ -27,7 +29,6 @@ from tosaic.ir import (
     to_text,
     unsupported,
     verify,
-    wide,
 )
 
 
@@ -132,10 +133,10 @@ def test_the_verifier_names_the_stage_the_origin_and_the_fault():
 
 def test_origins_nest_and_are_restored_after_an_error():
     with inside("outer"):
-        with pytest.raises(KeyError), inside("inner"), wide():
-            assert (given().origin.module, given().origin.wide) == ("inner", True)
+        with pytest.raises(KeyError), inside("inner"), high_precision():
+            assert (given().origin.module, given().precision) == ("inner", Precision.HIGH)
             raise KeyError
-        assert (given().origin.module, given().origin.wide) == ("outer", False)
+        assert (given().origin.module, given().precision) == ("outer", Precision.DEFAULT)
     assert current_origin() == Origin()
 
 

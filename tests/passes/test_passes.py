@@ -146,10 +146,11 @@ DIGEST = """
 import hashlib, torch, tosaic
 from tests.fuzz.check import Subject
 from tests.fuzz.generate import generate
+from tests.support import npu_of
 for seed, effort in ((12, "default"), (20, "default"), (24, "max")):
     subject = Subject(generate(seed))
     program = tosaic.compile(subject.exported, calibration=subject.samples, effort=effort)
-    print(hashlib.sha256(program.tosa + program.npu.command_stream).hexdigest())
+    print(hashlib.sha256(program.tosa + npu_of(program).command_stream).hexdigest())
 """
 
 

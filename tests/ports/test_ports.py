@@ -9,6 +9,7 @@ from PIL import Image
 from torch import nn
 
 import tosaic
+from tests.support import npu_of
 from tests.support.compiled import IMAGENET, Eye, camera, pictures, randn, seeded, sqnr_db
 from tests.support.recording_npu import check_on_the_reference_and_the_npu
 from tosaic import Camera, InvalidInput, PortType
@@ -113,7 +114,7 @@ def test_a_model_of_interleaved_bytes():
         model, (images[:1],), calibration=[frames], ports=ports, layout="channels_last"
     )
     assert sqnr_db(model(images), run_all(program, frames)) > 33
-    assert {layer.kind for layer in program.npu.layers if layer.cycles} == {"Conv2D"}
+    assert {layer.kind for layer in npu_of(program).layers if layer.cycles} == {"Conv2D"}
 
 
 def test_frames_as_people_hold_them(tmp_path):

@@ -15,10 +15,13 @@ import torch
 import tosa_reference_model as reference
 from torch.utils._pytree import register_dataclass, tree_flatten
 
+from tests.support import npu_of, signature_of
 from tests.support.handmade import cnn, cnn_graph, int8_input, noise, program_of, streaming
 from tosaic import EthosU, InvalidInput, tosa
+from tosaic.compiled import load
 from tosaic.ir import Graph
-from tosaic.program import Port, Structure, describe_structure, load
+from tosaic.ports.port import Port
+from tosaic.program import Structure, describe_structure
 from tosaic.program.folder import write_folder
 
 IMAGE = Port("image", 0, (1, 2, 1, 3), (0, 2, 3, 1), (1, 1, 3, 2), "int8", 0.5, 10)
@@ -160,8 +163,9 @@ def test_save_and_load(tmp_path):
     program.save(tmp_path / "new" / "out")
     (tmp_path / "board.ini").unlink()
     again = load(str(tmp_path / "new" / "out"))
-    for part in ("tosa", "signature", "target", "report", "npu", "recipe"):
+    for part in ("tosa", "target", "report", "recipe"):
         assert getattr(again, part) == getattr(program, part)
+    assert (signature_of(again), npu_of(again)) == (signature_of(program), npu_of(program))
     assert torch.equal(again.run(*noise(program)), program.run(*noise(program)))
     again.save(tmp_path / "copy")
     assert contents(tmp_path / "copy") == contents(tmp_path / "new" / "out")
@@ -259,7 +263,7 @@ def test_a_manifest_that_lacks_a_part(tmp_path):
         ("manifest.json", lambda data: data[:100], "not valid JSON"),
         ("manifest.json", lambda data: b"[]", "not one that tosaic wrote"),
         ("manifest.json", lambda data: data.replace(b"0.05", b"0.06"), "manifest.json was edited"),
-        ("manifest.json", lambda data: data.replace(b'"format": 1', b'"format": 2'), "upgrade"),
+        ("manifest.json", lambda data: data.replace(b'"format": 2', b'"format": 3'), "upgrade"),
     ],
 )
 def test_damaged_folders(tmp_path, name, change, message):
@@ -276,4 +280,4 @@ def test_text_files_survive_a_change_of_line_endings(tmp_path):
     cnn().save(tmp_path)
     for file in tmp_path.glob("*.json"):
         file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
-    assert load(tmp_path).npu == cnn().npu
+    assert npu_of(load(tmp_path)) == npu_of(cnn())

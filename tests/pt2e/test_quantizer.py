@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tosaic
-from tests.support import run_on_reference_model, sqnr_db
+from tests.support import npu_of, run_on_reference_model, sqnr_db
 from tosaic import tosa
 
 flow = pytest.importorskip("torchao.quantization.pt2e.quantize_pt2e")
@@ -97,7 +97,7 @@ def test_keeps_the_scales_and_adds_no_npu_operation(name, tmp_path):
     program = tosaic.compile(through_a_file(model, tmp_path))
     assert (steps_apart(program, model) == 0).float().mean() > 0.99
     own = tosaic.compile(EVERY_SCALE_GIVEN[name].eval(), noise()[:1], calibration=noise(16))
-    assert len(program.npu.layers) <= len(own.npu.layers)
+    assert len(npu_of(program).layers) <= len(npu_of(own).layers)
 
 
 @pytest.mark.parametrize("effort", ["default", "max"])

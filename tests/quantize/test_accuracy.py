@@ -353,8 +353,11 @@ def test_warnings_name_the_layer():
         Case(model, (3, 12, 12), smooth).compile()
     assert re.match(r"2 \(Conv2d\).* was zero on every", str(caught[0].message))
 
-    with pytest.warns(TosaicWarning, match=r"the input input saturates: \d+%"):
+    with pytest.warns(TosaicWarning) as caught:
         deep().compile(ports={"input": tosaic.PortType("int8", 0.008)})
+    saturates, loses = (str(warning.message) for warning in caught)
+    assert re.match(r"the input input saturates: \d+%", saturates)
+    assert loses.startswith("quantisation loses much of output")
 
 
 def test_a_loss_that_rounding_does_not_explain_is_still_reported(tmp_path):
@@ -365,7 +368,7 @@ def test_a_loss_that_rounding_does_not_explain_is_still_reported(tmp_path):
 
 
 @pytest.mark.parametrize("depthwise", [False, True])
-def test_a_convolutions_slopes_are_its_derivatives(depthwise):
+def test_a_convolutions_gradients_are_its_derivatives(depthwise):
     window = Window(stride=(2, 3), pad=(1, 2, 3, 0), dilation=(1, 2))
     shapes = (2, 6, 9, 3), (3, 3, 2, 1 if depthwise else 3), (3,)
     operands = [randn(*shape).double().requires_grad_() for shape in shapes]
@@ -395,7 +398,8 @@ def test_calibration_is_a_stream_and_leaves_pytorch_as_it_was():
 def test_a_late_extreme_in_a_long_stream_is_covered():
     samples = randn(600, 4).tanh()
     samples[590, 2] = 9
-    program = tosaic.compile(
-        as_module(torch.neg), (samples[:1],), target=PLAIN, calibration=samples.split(1)
-    )
+    with pytest.warns(TosaicWarning, match="sample 591 is an outlier"):
+        program = tosaic.compile(
+            as_module(torch.neg), (samples[:1],), target=PLAIN, calibration=samples.split(1)
+        )
     assert program.run(samples[590:591])[0, 2] < -8.8

@@ -30,7 +30,7 @@ def run_on_reference_model(program, *inputs):
     """The model's flattened results, from the emitted file and the manifest's ports alone."""
     given = tensors(inputs)
     stored = [port.encode(given[port.index]).numpy() for port in program.inputs]
-    stored += [state.initial.numpy() for state in program.signature.state]
+    stored += [state.initial.numpy() for state in program.executable.state]
     results, status = reference.run(program.tosa, stored)
     assert status == reference.GraphStatus.TOSA_VALID
     ports = sorted(zip(program.outputs, results, strict=False), key=lambda pair: pair[0].index)
@@ -47,3 +47,11 @@ def sqnr_db(expected, actual):
         assert math.isfinite(noise)
         ratios.append(10 * math.log10(signal / noise + 1e-30) if noise else math.inf)
     return min(ratios)
+
+
+def signature_of(program):
+    return program.executable.methods["forward"].signature
+
+
+def npu_of(program, method="forward"):
+    return program.executable.methods[method].only_step.npu

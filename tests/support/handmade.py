@@ -1,13 +1,16 @@
 """Small programs built straight from TOSA operators, for testing what comes after the compiler."""
 
+from dataclasses import replace
 from functools import cache
 
 import torch
 from torch.utils._pytree import tree_structure
 
 from tosaic import tosa
+from tosaic.compiled import Program
 from tosaic.ir import DType, Graph, Input, TensorType, constant
-from tosaic.program import Port, Program, Signature, State, describe_structure
+from tosaic.ports.port import Port, State
+from tosaic.program import Executable, Method, Signature, describe_structure
 from tosaic.report import Report
 from tosaic.targets import EthosU, resolve_target
 from tosaic.targets.ethos_u.vela.compiler import compile_for_npu
@@ -52,10 +55,18 @@ def program_of(graph, target, names=(), state=(), results=None):
     )
     if results is None:
         results = tuple(range(len(outputs))) if len(outputs) > 1 else 0
-    signature = Signature(inputs, outputs, state, describe_structure(tree_structure(results), {}))
+    slots, structure = tuple(x.name for x in state), describe_structure(tree_structure(results), {})
+    signature = Signature(inputs, outputs, structure, slots, slots)
     target, data = resolve_target(target), tosa.serialize(graph)
     npu = compile_for_npu(data, target) if isinstance(target, EthosU) else None
-    return Program(data, signature, target, Report(target=target.name), npu)
+    methods = {"forward": Method.whole(signature, data, npu)}
+    return Program(Executable(target, methods, state), Report(target=target.name))
+
+
+def with_ports(program, inputs, outputs):
+    (method,) = program.executable.methods.values()
+    method = replace(method, signature=replace(method.signature, inputs=inputs, outputs=outputs))
+    return Program(replace(program.executable, methods={"forward": method}), program.report)
 
 
 @cache

@@ -1,7 +1,7 @@
-"""Stands in for an NPU behind tests/driver.
+"""Stands in for an NPU behind the driver in this folder.
 
 It checks each call against Vela's output, runs the commands in the caller's own memory on the
-functional model in tests/npu, and requires the results of Arm's TOSA reference model.
+emulator, and requires the results of Arm's TOSA reference model.
 """
 
 import ctypes
@@ -13,7 +13,8 @@ import numpy as np
 import torch
 import tosa_reference_model as reference
 
-from tests.npu import U55, U85, run_command_stream
+from tests.support import npu_of, signature_of
+from tosaic.targets.ethos_u.stream import Emulator, emulate
 
 DRIVER = Path(__file__).parent / "driver"
 WARNINGS = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Wshadow", "-Werror"]
@@ -36,7 +37,7 @@ def build_with_driver(folder, *flags):
 
 class RecordingNpu:
     def __init__(self, library, *programs):
-        self.programs = {program.npu.command_stream: program for program in programs}
+        self.programs = {npu_of(program).command_stream: program for program in programs}
         self.arenas = []
         """The arena's address at each call."""
         self.status = 0
@@ -56,7 +57,7 @@ class RecordingNpu:
 
     def _invoke(self, commands, command_bytes, bases, sizes, count):
         program = self.programs[ctypes.string_at(commands, command_bytes)]
-        npu, state = program.npu, program.signature.state
+        npu, state = npu_of(program), program.executable.state
         needed = [len(npu.weights), npu.scratch_bytes, npu.fast_scratch_bytes]
         regions = [(bases[i], size) for i, size in enumerate(needed) if size]
         assert all(i < count and sizes[i] >= size for i, size in enumerate(needed) if size)
@@ -65,19 +66,17 @@ class RecordingNpu:
         assert ctypes.string_at(bases[0], needed[0]) == npu.weights
         self.arenas.append(bases[1])
 
-        machine = (U85 if program.target.family == "u85" else U55)(npu, program.target.macs)
         regions = [(ctypes.c_uint8 * sizes[i]).from_address(bases[i]) for i in range(count)]
-        memory = {i: np.frombuffer(region, "u1") for i, region in enumerate(regions)}
-        machine.memory |= {2: np.zeros(0, "u1")} | memory
+        memory = [np.frombuffer(region, "u1") for region in regions]
 
         def read(port, place):
             if place is None:
                 return np.zeros(port.device_shape, port.dtype)
-            raw = machine.bytes(place.region, place.offset, place.size)
+            raw = memory[place.region][place.offset : place.offset + place.size]
             return raw.view(port.dtype).reshape(port.device_shape).copy()
 
         expected = run_reference(program, map(read, program.inputs + state, npu.inputs))
-        machine.run(ctypes.string_at(commands, command_bytes))
+        Emulator(program.target, memory).run(ctypes.string_at(commands, command_bytes))
         results = list(map(read, program.outputs + state, npu.outputs))
         assert [y.tobytes() for y in results] == [y.tobytes() for y in expected]
         for index in range(1, min(count, 3)):  # Nothing else in working memory is sure to last.
@@ -99,13 +98,13 @@ def run_reference(program, stored):
 def check_on_the_reference_and_the_npu(program, inputs, steps=1):
     """`program.run`, the reference model and Vela's commands, if any, must all agree."""
     program.reset()
-    state, count = [x.initial for x in program.signature.state], len(program.outputs)
+    state, count = [x.initial for x in program.executable.state], len(program.outputs)
     for _ in range(steps):
-        stored = [np.asarray(x) for x in program.signature.encode(inputs, {}) + state]
+        stored = [np.asarray(x) for x in signature_of(program).encode(inputs, {}) + state]
         results = run_reference(program, stored)
-        if program.npu:
-            answers = run_command_stream(program.npu, program.target, stored)
+        if npu_of(program):
+            answers = emulate(npu_of(program), program.target, stored)
             assert answers == [y.tobytes() for y in results]
         tolerance = 1e-5 if program.target.floating else 0
-        expected, state = program.signature.decode(results[:count]), results[count:]
+        expected, state = signature_of(program).decode(results[:count]), results[count:]
         torch.testing.assert_close(program.run(*inputs), expected, rtol=0, atol=tolerance)

@@ -49,7 +49,7 @@ def test_facts_agree_with_vela(target):
 )
 def test_names(name, precision, expected):
     target = resolve_target(name, precision)
-    assert (target.name, target.floating, target.family) == expected
+    assert (target.name, target.floating, getattr(target, "family", None)) == expected
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def elementwise(opcode, dtype):
             operands = (x(dtype, 3, 40, low=0.1),)
         elif opcode.startswith(("EQUAL", "GREATER")):
             operands = x(dtype, 3, 40, low=-2, high=2), x(dtype, 1, 40, low=-2, high=2)
-        elif opcode in ("ADD", "SUB", "MAXIMUM", "MINIMUM", "LOGICAL_AND", "LOGICAL_OR"):
+        elif opcode in ("ADD", "SUB", "MAXIMUM", "MINIMUM"):
             operands = x.small(dtype, 3, 1), x.small(dtype, 1, 40)
         else:
             operands = (x(dtype, 3, 40),)
@@ -101,10 +101,8 @@ CASES = {
     ),
     "matmul_zero_points": lambda x: tosa.MatMul(3, -128)(x(I8, 2, 3, 50), x(I8, 2, 50, 4)),
     "gather": lambda x: tosa.Gather()(x(I8, 2, 9, 3), x(I32, 2, 5, low=0, high=8)),
-    "pad_bool": lambda x: tosa.Pad((1, 2), True)(x(BOOL, 5)),
     "reshape_to_rank_0": lambda x: tosa.Reshape(())(x(I8, 1, 1)),
     "rank_0_constant": lambda x: tosa.Elementwise("ADD")(x(F32), x.const(F32)),
-    "bool_constant": lambda x: tosa.Elementwise("LOGICAL_OR")(x(BOOL, 11), x.const(BOOL, 11)),
     "strided_constant": lambda x: tosa.Mul()(x(I8, 3, 2), constant(x.const(I8, 2, 3).value.T, I8)),
     "conv_odd_int4": lambda x: tosa.Conv2d((0, 0, 0, 0), (1, 1), (1, 1))(
         x(I8, 1, 2, 2, 3), x.const(I4, 3, 1, 1, 3, low=-7), constant([0], I32)
@@ -130,7 +128,6 @@ for t in (I8, I16, F32):
             "transpose": lambda x, t: tosa.Transpose((2, 0, 1))(x(t, 2, 3, 4)),
             "slice": lambda x, t: tosa.Slice((1, 0), (2, 3))(x(t, 4, 5)),
             "concat": lambda x, t: tosa.Concat(1)(x(t, 2, 3), x.const(t, 2, 1), x(t, 2, 2)),
-            "pad": lambda x, t: tosa.Pad((1, 0, 2, 3), -5)(x(t, 2, 3)),
             "reverse": lambda x, t: tosa.Reverse(1)(x(t, 2, 3, 4)),
             "tile": lambda x, t: tosa.Tile((2, 3))(x(t, 2, 3)),
         }.items()

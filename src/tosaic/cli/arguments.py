@@ -61,11 +61,17 @@ def _compile(parser: ArgumentParser) -> None:
         "--fallback", choices=("cpu",), help="run what the target cannot on ExecuTorch's kernels"
     )
 
+    parser.add_argument(
+        "--no-verify", dest="verify", action="store_false", help="skip the run on the emulator"
+    )
+    parser.add_argument(
+        "--dump", type=Path, metavar="FOLDER", help="for each stage's graph, as text"
+    )
     add = parser.add_argument_group("accuracy").add_argument
     add("--calibration", type=Path, metavar="DATA", help=f"typical inputs: {_DATA}")
     add("--recipe", type=Path, metavar="FILE", help="reuse the scales of an earlier compile")
     add("--split-outputs", action="store_true", help="give each part of a joined output a port")
-    add("--min-sqnr-db", type=_number, metavar="DB", help="widen layers until outputs reach this")
+    add("--min-sqnr-db", type=_number, metavar="DB", help="promote layers until outputs reach this")
     add(
         "--override",
         type=_override,
@@ -83,6 +89,8 @@ def _compile(parser: ArgumentParser) -> None:
     ):
         add(flag, choices=choices, default=choices[0], help=f"{meaning} (default: %(default)s)")
     add("--sram", metavar="SIZE", help="the SRAM that it must fit in, such as 512KiB")
+    add("--dram", metavar="SIZE", help="likewise, for an arena that lies outside SRAM")
+    add("--latency", metavar="TIME", help="the time that one call may take, such as 20ms")
     add("--flash", metavar="SIZE", help="the flash that it must fit in, such as 2MiB")
 
     add = parser.add_argument_group("ports").add_argument

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from tosaic.choices import choose
 from tosaic.data import Preprocessing, Slot
-from tosaic.driver.stated import PortType
 from tosaic.errors import InvalidInput
 from tosaic.ports.camera import Camera, Feed
+from tosaic.ports.port_type import PortType
 
 _CAMERA_WORDS = ("uint8", "int8", "RGB", "BGR", "interleaved", "planar")
 

@@ -1,29 +1,53 @@
-"""The stages of a compile, in order."""
+"""The stages of a compile, in order. Each takes what the ones before it gave."""
 
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from tosaic.driver.accuracy import give_types
-from tosaic.driver.measurement import Reference
+from tosaic.compiled import Program
+from tosaic.driver.boundary import Boundary
+from tosaic.driver.budgets import check_budgets
+from tosaic.driver.candidate import Context
+from tosaic.driver.dump import Dump
 from tosaic.driver.options import Options
-from tosaic.driver.ports import Boundary
+from tosaic.driver.port_requests import constrain_ports, resolve_ports
+from tosaic.driver.selection import select
 from tosaic.driver.summary import summarise
+from tosaic.driver.verification import verify_and_link
 from tosaic.errors import TosaicWarning
-from tosaic.importers.torch import Imported
-from tosaic.program import Program
-from tosaic.targets.ethos_u.autotuner import build
+from tosaic.importers import Imported
+from tosaic.ir import Module
+from tosaic.passes import lay_out, legalize, simplify
+from tosaic.quantize import drop_unstorable_scales
+from tosaic.targets.backends import backend_for
 
 
 def compile_imported(
     imported: Imported, calibration: Iterable[Any] | None, options: Options
 ) -> Program:
-    boundary = Boundary.around(imported, options)
-    typed = give_types(boundary, calibration, options)
-    built = build(typed.graph, options)
-    report = summarise(typed, built, options, Reference(boundary, typed.held).sqnr_db(built.graph))
+    backend, dump = backend_for(options.target), Dump(options.dump)
+    ports = resolve_ports(imported, options)
+
+    # In float, and free of data.
+    module = dump("imported", constrain_ports(imported.module, ports, options))
+    module = dump("simplified", simplify(module, options.target.floating))
+    module, layouts = lay_out(module, {name: each.layout for name, each in ports.items()})
+    module = legalize(dump("laid-out", module), backend.legalization)
+    module = dump("legalised", drop_unstorable_scales(module))
+
+    # A search for a budget or a floor runs the later stages on each of its candidates.
+    context = Context(module, Boundary(imported, ports, layouts), backend, options)
+    selection = select(context, calibration)
+    candidate = selection.candidate
+    dump("quantised", candidate.typed)
+
+    built = candidate.built(options.effort)
+    dump("lowered", Module({name: x.graph for name, x in built.items()}, module.state))
+    built = verify_and_link(candidate, built)
+    executable = candidate.executable(built)
+
+    report = summarise(selection, built, executable)
+    check_budgets(report)
     for message in report.warnings:
         warnings.warn(message, TosaicWarning, stacklevel=3)
-    signature = boundary.signature(built.graph)
-    recipe = typed.recipe.to_json() if typed.recipe else None
-    return Program(built.tosa, signature, options.target, report, built.npu, recipe)
+    return Program(executable, report, selection.recipe.to_json() if selection.recipe else None)

@@ -1,57 +1,125 @@
-"""The most accurate plan that fits the memory budgets, and is no slower for more effort."""
+"""The most accurate plan that meets the budgets, and the error when none does."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 
-from tosaic.driver.trials import Choice, Trials, first_passing
-from tosaic.quantize import Plan, Planner
+from tosaic.driver.candidate import Planned, Usage
+from tosaic.driver.search import Found, Search, first_passing
+from tosaic.errors import GoalNotMet
+from tosaic.report import Layer, Report
+from tosaic.targets.backend import Goals
 
-_THRIFTS_DB = (0, -3, -6, -12, -24)
+_PRIORITIES_DB = (0, -3, -6, -12, -24)
+_SMALL_LOSS_DB = 1.0
+_NOTABLE_COST = 1.05
+"""Promotions that are predicted to cost more than this are priced by the back end itself."""
+_LAYERS_NAMED = 3
 
 
-def plan_within_budgets(trials: Trials) -> Choice:
+def within_budgets(search: Search) -> Found:
     """If nothing fits, this is the leanest plan, so that the failure names the least that would."""
-    options, estimate = trials.options, cache(trials.estimate)
-    planner, settings = Planner(trials.statistics, options.target), options.settings
-    usual = planner.plan(settings)
-    if options.effort == "max":
-        thorough = Planner(trials.statistics, options.target, thorough=True)
-        careful = thorough.plan(settings)
-        before, after = (
-            estimate(plan) if options.target.family else None for plan in (usual, careful)
-        )
-        if not before or (after and after.cycles <= before.cycles):
-            planner, usual = thorough, careful
+    options = search.context.options
+    settings, goals, thorough = options.settings, options.goals, options.effort == "max"
+    usual = search.candidate(settings)
+    if thorough:
+        careful = search.candidate(settings, thorough)
+        thorough = not usual.usage or _cycles(careful) <= _cycles(usual)
+        usual = careful if thorough else usual
 
-    plan = usual
-    if options.sram and usual.widened:
-        lean = planner.plan(sparing := replace(settings, spare_sram=True))
-        wide, narrow = estimate(usual), estimate(lean)
-        if not wide or (narrow and narrow.cycles < wide.cycles and _loss_db(usual, lean) < 1):
-            plan, settings = lean, sparing
-    if budget := options.flash:
-        plans: dict[float, Plan] = {0: plan}
+    best = usual
+    if goals.sram and usual.plan.promoted:
+        lean = search.candidate(sparing := replace(settings, spare_sram=True), thorough)
+        faster = _cycles(lean) < _cycles(usual) and _loss_db(usual, lean) < _SMALL_LOSS_DB
+        if faster or _exceeds(usual, goals, "sram"):
+            best, settings = lean, sparing
+    if best.plan.promoted and _exceeds(best, goals, "sram", "dram", "seconds"):
+        best = search.candidate(settings := replace(settings, promote=False), thorough)
+    if _exceeds(best, goals, "flash", "seconds"):
+        at = cache(lambda db: search.candidate(replace(settings, priority_db=db), thorough))
 
-        def fits(care_db: float) -> bool:
-            if care_db not in plans:
-                plans[care_db] = planner.plan(replace(settings, care_db=care_db))
-            npu = estimate(plans[care_db])
-            return npu is None or npu.flash_bytes <= budget
+        def fits(priority_db: float) -> bool:
+            return not _exceeds(at(priority_db), goals, "flash", "seconds")
 
-        care_db = first_passing(fits, _THRIFTS_DB, "Fitting in flash")
-        plan = plans[_THRIFTS_DB[-1] if care_db is None else care_db]
+        priority_db = first_passing(fits, _PRIORITIES_DB, "Meeting the budgets")
+        best = at(_PRIORITIES_DB[-1] if priority_db is None else priority_db)
 
-    if plan.recipe == usual.recipe:
-        return Choice(plan)
-    loss = _loss_db(usual, plan)
-    message = f"fitting the memory budget took fewer bits, which costs about {loss:.1f} dB of SQNR"
-    return (
-        Choice(plan, (), (message,))
-        if loss >= 1
-        else Choice(plan, ("Fitting the memory budget took fewer bits, and under 1 dB.",))
+    notes = tuple(
+        _choices(best, lambda: search.candidate(replace(settings, promote=False), thorough))
     )
+    if best is usual:
+        return Found(best, notes)
+    if (loss := _loss_db(usual, best)) < _SMALL_LOSS_DB:
+        return Found(best, (*notes, "Meeting the budgets took fewer bits, and under 1 dB."))
+    message = f"meeting the budgets took fewer bits, which costs about {loss:.1f} dB of SQNR"
+    return Found(best, notes, (message,))
 
 
-def _loss_db(before: Plan, after: Plan) -> float:
-    return 10 * math.log10((after.total_noise + 1e-30) / (before.total_noise + 1e-30))
+def check_budgets(report: Report) -> None:
+    def largest(figure: Callable[[Layer], int]) -> str:
+        layers = sorted(report.layers, key=figure, reverse=True)[:_LAYERS_NAMED]
+        return ", ".join(f"{x.module or 'the model'} ({figure(x):,})" for x in layers)
+
+    smaller = "make those layers' tensors smaller, as with a smaller input"
+    peak = f"The peak is at {largest(lambda layer: layer.sram_bytes)}"
+    weights = f"The largest weights are in {largest(lambda layer: layer.weight_bytes)}"
+    for name, used, allowed, where, remedy in (
+        ("flash", report.flash_bytes, report.flash_limit, weights, "make those layers smaller"),
+        ("SRAM", report.sram_bytes, report.sram_limit, peak, smaller),
+        ("DRAM", report.dram_bytes, report.dram_limit, peak, smaller),
+    ):
+        if used and allowed and used > allowed:
+            raise GoalNotMet(
+                f"the program needs {used:,} bytes of {name}, and {allowed:,} are allowed. {where}",
+                f"allow {name.lower()}={used}, or {remedy}",
+            )
+    if report.seconds and report.seconds_limit and report.seconds > report.seconds_limit:
+        needed = math.ceil(1e6 * report.seconds)
+        raise GoalNotMet(
+            f"a call takes about {needed:,} µs, and {1e6 * report.seconds_limit:,.0f} are allowed. "
+            f"Most cycles go to {largest(lambda layer: layer.cycles)}",
+            f'allow latency="{needed}us", try effort="max", or make those layers smaller',
+        )
+
+
+def _choices(chosen: Planned, unpromoted: Callable[[], Planned]) -> Iterator[str]:
+    """What the compiler chose of its own accord, and what that gains and costs."""
+    plan, undo = chosen.plan, 'overrides={"*": "int8"}'
+    if plan.promoted:
+        count = len({node.origin.module for node in plan.promoted})
+        gain, cost = -10 * math.log10(plan.promotion.noise), plan.promotion.cycles
+        price = f"about {cost - 1:.1%} of the cycles"
+        if cost > _NOTABLE_COST and chosen.usage and (plain := unpromoted().usage):
+            price = _compared(plain, chosen.usage)
+        yield (
+            f"{count} of the modules got 16 bits, which gains about {gain:.1f} dB and costs "
+            f"{price}. {undo} or a latency budget turns that off."
+        )
+    if (trade := plan.weight_bits).noise > 1:
+        yield (
+            f"Weights that matter little got fewer than 8 bits, which saves about "
+            f"{1 - trade.cycles:.0%} of the cycles and {1 - trade.flash:.0%} of the flash, and "
+            f"costs about {10 * math.log10(trade.noise):.1f} dB. {undo} turns that off."
+        )
+
+
+def _compared(before: Usage, after: Usage) -> str:
+    arena = (after.sram + after.dram) / max(before.sram + before.dram, 1)
+    return f"{after.cycles / before.cycles:.2f}× the cycles and {arena:.2f}× the working memory"
+
+
+def _exceeds(candidate: Planned, goals: Goals, *budgets: str) -> bool:
+    given = {name: allowed for name in budgets if (allowed := getattr(goals, name))}
+    if not given:
+        return False
+    usage = candidate.usage
+    return not usage or any(getattr(usage, name) > allowed for name, allowed in given.items())
+
+
+def _cycles(candidate: Planned) -> float:
+    return candidate.usage.cycles if candidate.usage else math.inf
+
+
+def _loss_db(before: Planned, after: Planned) -> float:
+    return 10 * math.log10((after.plan.total_noise + 1e-30) / (before.plan.total_noise + 1e-30))

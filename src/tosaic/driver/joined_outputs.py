@@ -7,26 +7,32 @@ from typing import Any
 
 from torch.utils._pytree import TreeSpec, tree_leaves, tree_structure
 
-from tosaic.importers.torch import Imported, Tensorlike
-from tosaic.ir import Graph, Node, located, with_axis
+from tosaic.importers import Imported, Interface, Tensorlike
+from tosaic.ir import Graph, Node, derived_from, with_axis
 from tosaic.ops import Concat, Permute, Reshape, reshape
 
 
 def split_joined_outputs(imported: Imported) -> Imported:
     """Each such output becomes a tuple of its parts, which may be tuples in turn."""
-    graph, count = imported.graph, len(imported.outputs)
-    results = iter(zip(graph.outputs, imported.outputs, strict=False))
+    functions, interfaces = {}, {}
+    for name, graph in imported.module.functions.items():
+        functions[name], interfaces[name] = _split(graph, imported.interfaces[name])
+    return Imported(replace(imported.module, functions=functions), interfaces)
+
+
+def _split(graph: Graph, interface: Interface) -> tuple[Graph, Interface]:
+    results = zip(graph.results, interface.outputs, strict=True)
     leaves = [
-        imported.literals[i] if i in imported.literals else _nested(*next(results))
-        for i in range(imported.out_spec.num_leaves)
+        interface.literals[i] if i in interface.literals else _nested(*next(results))
+        for i in range(interface.out_spec.num_leaves)
     ]
     flat = [x for leaf in leaves for x in tree_leaves(leaf)]
     parts = [x for x in flat if isinstance(x, _Part)]
-    return replace(
-        imported,
-        graph=Graph(graph.inputs, (*(part.node for part in parts), *graph.outputs[count:])),
+    outputs = [*(part.node for part in parts), *graph.state_out.values()]
+    return graph.between(graph.inputs, outputs), replace(
+        interface,
         outputs=tuple(part.tensor for part in parts),
-        out_spec=_grafted(imported.out_spec, map(tree_structure, leaves)),
+        out_spec=_grafted(interface.out_spec, map(tree_structure, leaves)),
         literals={i: x for i, x in enumerate(flat) if not isinstance(x, _Part)},
     )
 
@@ -50,7 +56,7 @@ def _joined(node: Node) -> tuple[int, list[Node]] | None:
     if not isinstance(node.op, Permute | Reshape) or not (inner := _joined(node.inputs[0])):
         return None
     (axis, parts), before = inner, node.inputs[0].shape
-    with located(node.origin):
+    with derived_from(node):
         if isinstance(node.op, Permute):
             return node.op.order.index(axis), list(map(node.op, parts))
         for i, size in enumerate(node.shape):

@@ -4,10 +4,21 @@ from collections.abc import Collection
 
 from tosaic.errors import Obstacle, Unsupported
 from tosaic.importers.torch import Refused
-from tosaic.ir import DType, Graph, Input, Node, Quant, TensorType, rebuild
-from tosaic.ops import Lowering
-from tosaic.passes import lower, optimize
+from tosaic.ir import (
+    FORWARD,
+    DType,
+    Graph,
+    Input,
+    Module,
+    Node,
+    Precision,
+    Quant,
+    TensorType,
+    rebuild,
+)
+from tosaic.passes import LayoutRequest, lay_out, legalize, simplify
 from tosaic.targets import Target
+from tosaic.targets.backends import backend_for
 
 
 def find_obstacles(graph: Graph, target: Target, precision: str = "int8") -> tuple[Obstacle, ...]:
@@ -27,9 +38,12 @@ def find_obstacles(graph: Graph, target: Target, precision: str = "int8") -> tup
 
 def _first_obstacles(graph: Graph, target: Target, precision: str) -> tuple[Obstacle, ...]:
     try:
-        graph = optimize(graph, target, channels_last=False).graph
+        backend = backend_for(target)
+        module = simplify(Module({FORWARD: graph}, {}), target.floating)
+        module, _ = lay_out(module, {FORWARD: LayoutRequest()})
+        graph = legalize(module, backend.legalization).functions[FORWARD]
         typed = graph if target.floating else _with_any_scales(graph, DType[precision.upper()])
-        lower(typed, Lowering(target))
+        backend.lower(typed)
     except Unsupported as error:
         return error.obstacles
     return ()
@@ -54,7 +68,7 @@ def _with_any_scales(graph: Graph, precision: DType) -> Graph:
         if node.value is not None:
             return node
         if node.dtype is DType.FLOAT32:
-            dtype = DType.INT16 if node.origin.wide else precision
+            dtype = DType.INT16 if node.precision is Precision.HIGH else precision
             stored = TensorType(node.shape, dtype, Quant(4 / dtype.max))
         else:
             dtype = DType.INT8 if node.dtype is DType.BOOL else node.dtype

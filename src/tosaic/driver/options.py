@@ -8,14 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tosaic.choices import choose
-from tosaic.driver.stated import PortType
 from tosaic.errors import InvalidInput
 from tosaic.ir import DType
 from tosaic.ports.camera import Camera
+from tosaic.ports.port_type import PortType
 from tosaic.quantize import Settings
 from tosaic.targets import Target
+from tosaic.targets.backend import Goals
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_SECONDS = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6}
 
 
 @dataclass(frozen=True)
@@ -28,20 +30,26 @@ class Options:
     optimize: str = "speed"
     sram: int | None = None
     flash: int | None = None
+    dram: int | None = None
+    latency: float | None = None
+    """In seconds."""
     min_sqnr_db: float | None = None
     metric: Callable[..., Any] | None = None
     min_metric: float | None = None
     recipe: str | os.PathLike[str] | None = None
     ports: Mapping[str, Camera | PortType] = field(default_factory=dict)
+    verify: bool = True
+    dump: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.ports, Mapping):
             fix = 'give a dict, such as ports={"image": tosaic.Camera()}'
             raise InvalidInput("ports does not say which port each statement is about", fix)
-        if not self.target.family and (self.sram or self.flash or self.optimize == "size"):
+        budgets = self.sram, self.dram, self.flash, self.latency
+        if not self.target.has_estimates and (any(budgets) or self.optimize == "size"):
             raise InvalidInput(
                 f"{self.target} has no memory plan, so it has no budget to meet",
-                "choose an Ethos-U target, or leave out sram, flash and optimize",
+                "choose an Ethos-U target, or leave out sram, dram, flash, latency and optimize",
             )
         if (self.metric is None) != (self.min_metric is None):
             raise InvalidInput("metric and min_metric only work together", "give both or neither")
@@ -63,7 +71,15 @@ class Options:
     @property
     def settings(self) -> Settings:
         precision, small = DType[self.precision.upper()], self.optimize == "size"
-        return Settings(precision, self.overrides, self.layout, spare_sram=small)
+        return Settings(self.target.name, self.layout, precision, self.overrides, spare_sram=small)
+
+    @property
+    def goals(self) -> Goals:
+        return Goals(self.optimize, self.effort, self.sram, self.dram, self.flash, self.latency)
+
+    @property
+    def has_floor(self) -> bool:
+        return self.min_sqnr_db is not None or self.metric is not None
 
 
 def precision_for(target: Target, precision: str | None) -> str:
@@ -85,3 +101,13 @@ def byte_count(what: str, size: int | str | None) -> int | None:
         fix = 'give a number of bytes, or text such as "512KiB" or "2MB"'
         raise InvalidInput(f"{what}={size!r} is not a size", fix)
     return count
+
+
+def seconds(latency: float | str | None) -> float | None:
+    if latency is None:
+        return None
+    match = re.fullmatch(r"\s*(\d*\.?\d+(?:e-?\d+)?)\s*([muµ]?s)?\s*", str(latency).lower())
+    if not (match and float(match[1])):
+        fix = 'give a number of seconds, or text such as "20ms"'
+        raise InvalidInput(f"latency={latency!r} is not a time", fix)
+    return float(match[1]) * _SECONDS[match[2] or ""]

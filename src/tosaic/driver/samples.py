@@ -1,6 +1,7 @@
-"""Calibration data as users have it, as a stream of samples in the model's own shapes."""
+"""Calibration data as users have it, as a stream of calls in the model's own shapes."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -8,69 +9,95 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import MappingKey, keystr, tree_leaves_with_path
 
 from tosaic.errors import InvalidInput
-from tosaic.importers.torch import Tensorlike
+from tosaic.importers import Tensorlike
+from tosaic.ir import Call
 from tosaic.ports.camera import Feed
+from tosaic.program.signature import words
 from tosaic.progress import track
 
 SEEN_SAMPLES = "tosaic_samples"
 """The key under which a graph module's `meta` holds inputs that tosaic's PT2E quantizer saw."""
+
 _GIVE_SAMPLES = (
     "give 16 or more real inputs: calibration=[x1, x2, ...], a DataLoader, or --calibration FILE"
 )
 
 
-def samples(
-    calibration: Iterable[Any] | None, inputs: Sequence[Tensorlike], feeds: Iterable[Feed] = ()
-) -> Iterator[list[Tensor]]:
-    return (x for x in samples_and_resets(calibration, inputs, feeds) if x is not None)
+@dataclass(frozen=True, eq=False)
+class Sample(Call):
+    number: int
+    """That of the item of calibration data that it came from, counting from 1."""
 
 
-def samples_and_resets(
-    calibration: Iterable[Any] | None, inputs: Sequence[Tensorlike], feeds: Iterable[Feed] = ()
-) -> Iterator[list[Tensor] | None]:
-    """Batches of any size are cut or joined to the model's; labels after the inputs are ignored.
+Stream = Iterable[Sample | None]
+"""None stands between two recordings: the state starts again."""
 
-    None stands between two recordings, for a model that keeps state.
-    """
-    if not inputs:
-        yield []
-        return
-    iterable = hasattr(calibration, "__iter__") or hasattr(calibration, "__getitem__")
-    if calibration is None or isinstance(calibration, str) or not iterable:
-        raise InvalidInput("an integer target needs calibration data", _GIVE_SAMPLES)
-    cameras = {feed.name: feed for feed in feeds}
-    waiting: list[Tensor] = []
-    whole = 0
-    for number, item in enumerate(track(calibration, "Calibrating"), 1):
-        if item is None:
-            yield None
-            continue
-        given = [
-            _checked(x, slot, number, cameras.get(slot.name))
-            for x, slot in zip(_picked(item, inputs, number), inputs, strict=True)
-        ]
-        if all(x.shape == slot.shape for x, slot in zip(given, inputs, strict=True)):
-            whole += 1
-            yield given
-            continue
-        pairs = zip(given, inputs, strict=True)
-        if len({Fraction(len(x), s.shape[0]) if s.shape else 1 for x, s in pairs}) > 1:
+
+class Batcher:
+    """Cuts or joins batches of any size to one function's. Labels after the inputs are ignored."""
+
+    def __init__(
+        self, function: str, inputs: Sequence[Tensorlike], feeds: Iterable[Feed] = ()
+    ) -> None:
+        self.function, self.inputs = function, inputs
+        self._feeds = {feed.name: feed for feed in feeds}
+        self._waiting: list[Tensor] = []
+
+    def add(self, item: Any, number: int) -> Iterator[Sample]:
+        pairs = zip(_picked(item, self.inputs, number), self.inputs, strict=True)
+        given = [_checked(x, slot, number, self._feeds.get(slot.name)) for x, slot in pairs]
+        shapes = [slot.shape for slot in self.inputs]
+        if [x.shape for x in given] == shapes:
+            yield Sample(self.function, given, number)
+            return
+        if (
+            len({Fraction(len(x), s[0]) if s else 1 for x, s in zip(given, shapes, strict=True)})
+            > 1
+        ):
             raise InvalidInput(
                 f"the tensors of calibration sample {number} have different batch sizes",
                 "give each sample the shapes of the example inputs",
             )
-        waiting = list(map(torch.cat, zip(waiting, given, strict=True))) if waiting else given
-        while len(waiting[0]) >= inputs[0].shape[0]:
-            whole += 1
-            yield [x[: slot.shape[0]] for x, slot in zip(waiting, inputs, strict=True)]
-            waiting = [x[slot.shape[0] :] for x, slot in zip(waiting, inputs, strict=True)]
-    if waiting and len(waiting[0]):  # Repeats fill the last batch.
-        yield [x[torch.arange(s.shape[0]) % len(x)] for x, s in zip(waiting, inputs, strict=True)]
-    elif not whole:
+        if self._waiting:
+            given = list(map(torch.cat, zip(self._waiting, given, strict=True)))
+        while len(given[0]) >= shapes[0][0]:
+            batches = [(x[: s[0]], x[s[0] :]) for x, s in zip(given, shapes, strict=True)]
+            yield Sample(self.function, [batch for batch, _ in batches], number)
+            given = [rest for _, rest in batches]
+        self._waiting = given if len(given[0]) else []
+
+    def flush(self, number: int) -> Iterator[Sample]:
+        """Repeats fill the last batch."""
+        if self._waiting:
+            pairs = zip(self._waiting, self.inputs, strict=True)
+            batch = [x[torch.arange(slot.shape[0]) % len(x)] for x, slot in pairs]
+            yield Sample(self.function, batch, number)
+
+
+def read_samples(calibration: Any, batchers: Sequence[Batcher]) -> Iterator[Sample | None]:
+    """Where there are several functions, each item is a pair of a name and a sample."""
+    if not any(batcher.inputs for batcher in batchers) and len(batchers) == 1:
+        yield Sample(batchers[0].function, [], 1)
+        return
+    iterable = hasattr(calibration, "__iter__") or hasattr(calibration, "__getitem__")
+    if calibration is None or isinstance(calibration, str) or not iterable:
+        raise InvalidInput("an integer target needs calibration data", _GIVE_SAMPLES)
+    by_name, count, number = {batcher.function: batcher for batcher in batchers}, 0, 0
+    for item in track(calibration, "Calibrating"):
+        if item is None:
+            yield None
+            continue
+        batcher, item = _addressed(item, by_name, number := number + 1)
+        for sample in batcher.add(item, number):
+            count += 1
+            yield sample
+    rest = [sample for batcher in batchers for sample in batcher.flush(number)]
+    if not (count or rest):
         raise InvalidInput("the calibration data is empty", _GIVE_SAMPLES)
+    yield from rest
 
 
 def seen_samples(model: object) -> Iterable[Any] | None:
@@ -78,28 +105,66 @@ def seen_samples(model: object) -> Iterable[Any] | None:
     return (module.meta.get(SEEN_SAMPLES) or None) if isinstance(module, GraphModule) else None
 
 
+def _addressed(item: Any, batchers: Mapping[str, Batcher], number: int) -> tuple[Batcher, Any]:
+    named = isinstance(item, tuple | list) and item and isinstance(item[0], str)
+    if named and item[0] in batchers:
+        return batchers[item[0]], item[1:]
+    if len(batchers) > 1:
+        raise InvalidInput(
+            f"calibration sample {number} does not name one of the methods {', '.join(batchers)}",
+            f"list calls in the order that they come, such as ({next(iter(batchers))!r}, x)",
+        )
+    return next(iter(batchers.values())), item
+
+
 def _picked(item: Any, inputs: Sequence[Tensorlike], number: int) -> list[Any]:
+    """Each input's tensor: by its key, or else by its position, or as the only one that fits."""
     while isinstance(item, tuple | list) and len(item) == 1:
         item = item[0]
-    if isinstance(item, Mapping):
-        named = [
-            next((v for k, v in item.items() if f"_{slot.name}".endswith(f"_{k}".lower())), None)
-            if slot.name not in item
-            else item[slot.name]
-            for slot in inputs
-        ]
-        item = named if all(x is not None for x in named) else dict(item)
-    leaves = [x for x in tree_leaves(item) if isinstance(x, Tensor | np.ndarray | np.generic)]
-    if len(leaves) < len(inputs):
+    keyed, unkeyed = {}, []
+    for path, x in tree_leaves_with_path(dict(item) if isinstance(item, Mapping) else item):
+        if isinstance(x, Tensor | np.ndarray | np.generic):
+            first = next((i for i, step in enumerate(path) if isinstance(step, MappingKey)), None)
+            if first is None:
+                unkeyed.append(x)
+            else:
+                keyed[keystr(path)] = words(keystr(path[first:])), x
+    if len(keyed) + len(unkeyed) < len(inputs):
         raise InvalidInput(
-            f"calibration sample {number} has {len(leaves)} of the {len(inputs)} input tensors",
+            f"calibration sample {number} has {len(keyed) + len(unkeyed)} of the {len(inputs)} "
+            "input tensors",
             f"make each sample a tuple of {', '.join(slot.name for slot in inputs)}",
         )
-    return leaves[: len(inputs)]
+    picked = {}
+    for slot in inputs:
+        named = [k for k, (key, _) in keyed.items() if words(slot.name)[-len(key) :] == key]
+        if named:
+            picked[slot] = keyed.pop(max(named, key=lambda k: len(keyed[k][0])))[1]
+    picked |= zip([slot for slot in inputs if slot not in picked], unkeyed, strict=False)
+    for slot in (slot for slot in inputs if slot not in picked):
+        fitting = [k for k, (_, x) in keyed.items() if len(keyed) == 1 or _could_be(x, slot)]
+        if len(fitting) != 1:
+            raise InvalidInput(
+                f"calibration sample {number} has {', '.join(keyed)}, and it is not clear which "
+                f"is the input {slot.name}",
+                f"name that key {slot.name!r}, or give each sample as a tuple",
+            )
+        picked[slot] = keyed.pop(fitting[0])[1]
+    return [picked[slot] for slot in inputs]
+
+
+def _could_be(x: Any, slot: Tensorlike) -> bool:
+    shape, item = tuple(x.shape), slot.shape[1:]
+    return shape in (slot.shape, item) or (len(shape) == len(slot.shape) and shape[1:] == item)
 
 
 def _checked(value: Any, slot: Tensorlike, number: int, feed: Feed | None) -> Tensor:
-    x = value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+    """A copy, since a loader may write its next sample over this one."""
+    x = (
+        value.detach().to("cpu", copy=True)
+        if isinstance(value, Tensor)
+        else torch.tensor(np.array(value))
+    )
     x = feed.for_model(x) if feed else x
     where = f"{slot.name} in calibration sample {number}"
     if slot.shape and x.shape == slot.shape[1:]:
@@ -111,4 +176,6 @@ def _checked(value: Any, slot: Tensorlike, number: int, feed: Feed | None) -> Te
         )
     if not x.float().isfinite().all():
         raise InvalidInput(f"{where} holds NaN or infinity", "drop that sample, or mend its values")
+    if not slot.torch_dtype.is_floating_point and (x.int() != x.long()).any():
+        raise InvalidInput(f"{where} holds an integer past 32 bits", "subtract an offset first")
     return x

@@ -1,57 +1,122 @@
-"""The report: Vela's estimates and the quantiser's findings, by the user's own modules."""
+"""The report: the back end's estimates and the measured accuracy, by the user's own modules."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 
-from tosaic.driver.accuracy import Typed
-from tosaic.driver.built import Built
-from tosaic.driver.options import Options
-from tosaic.ir import Origin
+from tosaic.driver.candidate import Usage
+from tosaic.driver.selection import Selection
+from tosaic.ir import FORWARD, Origin
+from tosaic.program import Executable, plan_memory
 from tosaic.report import Layer, Report
-from tosaic.targets import EthosU
+from tosaic.targets.built import Built
+
+_POOR_DB = 20.0
 
 
-def summarise(typed: Typed, built: Built, options: Options, sqnr_db: dict[str, float]) -> Report:
-    diagnosis = typed.diagnosis
-    precision = typed.recipe.precision if typed.recipe else options.precision
-    layers: dict[str, Layer] = {}
+def summarise(selection: Selection, built: Mapping[str, Built], executable: Executable) -> Report:
+    report = _report(selection, built, executable)
+    report = replace(
+        report,
+        warnings=(*selection.warnings, *_poor_outputs(report)),
+        notes=(*selection.notes, *_refit(selection), *report.notes),
+    )
+    if list(built) == [FORWARD]:
+        return report
+    methods = {name: _report(selection, {name: x}, executable) for name, x in built.items()}
+    return replace(report, by_method=methods)
 
-    def layer_of(origin: Origin) -> Layer:
-        return layers.setdefault(
-            origin.module,
-            Layer(origin.module, origin.module_type, origin.source, precision),
-        )
 
-    for node in typed.graph.nodes:
-        if node.inputs:
-            layer_of(node.origin)
-    for origin, cost in built.costs():
-        layer = layer_of(origin)
-        layers[layer.module] = replace(
-            layer,
-            cycles=layer.cycles + cost.cycles,
-            macs=layer.macs + cost.macs,
-            sram_bytes=max(layer.sram_bytes, cost.sram_bytes),
-            weight_bytes=layer.weight_bytes + cost.weight_bytes,
-        )
-    for module, finding in diagnosis.modules.items():
-        layers[module] = replace(layers.get(module, Layer(module)), **asdict(finding))
+def _report(selection: Selection, built: Mapping[str, Built], executable: Executable) -> Report:
+    """Of some functions. Time is the slowest one's, and memory the whole program's."""
+    options = selection.candidate.context.options
+    precision = selection.recipe.precision if selection.recipe else options.precision
     report = Report(
         target=options.target.name,
         precision=precision,
-        sqnr_db=sqnr_db,
-        layers=tuple(layers.values()),
-        warnings=diagnosis.all_warnings(sqnr_db),
-        notes=diagnosis.notes,
+        layers=_layers(selection, built, precision),
+        notes=tuple(dict.fromkeys(note for x in built.values() for note in x.notes)),
+        verified=all(x.verified for x in built.values()) or None,
     )
-    if not (built.npu and isinstance(options.target, EthosU)):
+    report = _with_accuracy(report, selection, list(built))
+    if not (plan := plan_memory(executable)):
         return report
+    usage, goals = Usage.of(executable, plan), options.goals
+    slowest = max((x.npu for x in built.values() if x.npu), key=lambda npu: npu.cycles)
     return replace(
         report,
-        cycles=built.npu.cycles,
-        seconds=built.npu.seconds,
-        macs=built.npu.macs,
-        sram_bytes=built.npu.sram_bytes,
-        flash_bytes=built.npu.flash_bytes,
-        sram_limit=options.sram or options.target.arena_cache_size,
-        flash_limit=options.flash,
+        cycles=slowest.cycles,
+        seconds=slowest.seconds,
+        macs=slowest.macs,
+        sram_bytes=usage.sram,
+        dram_bytes=usage.dram,
+        flash_bytes=usage.flash,
+        sram_limit=goals.sram,
+        dram_limit=goals.dram,
+        flash_limit=goals.flash,
+        seconds_limit=goals.seconds,
     )
+
+
+def _with_accuracy(report: Report, selection: Selection, functions: Sequence[str]) -> Report:
+    measured = selection.candidate.accuracy.outputs
+    earlier = selection.before_refit.outputs if selection.before_refit else measured
+    keys = {
+        f"{function}.{name}" if len(functions) > 1 else name: (function, name)
+        for function, name in measured
+        if function in functions
+    }
+    each = {function: measured[function, name] for function, name in keys.values()}.values()
+    return replace(
+        report,
+        sqnr_db={n: min(measured[k].sqnr_db, earlier[k].sqnr_db) for n, k in keys.items()},
+        worst_sqnr_db={n: min(measured[k].worst_db, earlier[k].worst_db) for n, k in keys.items()},
+        sqnr_samples=sum(len(errors.unseen) for errors in each),
+        unseen_samples=sum(int(errors.unseen.sum()) for errors in each),
+    )
+
+
+def _layers(selection: Selection, built: Mapping[str, Built], precision: str) -> tuple[Layer, ...]:
+    layers: dict[str, Layer] = {}
+
+    def layer_of(origin: Origin) -> Layer:
+        blank = Layer(origin.module, origin.module_type, origin.source, precision)
+        return layers.setdefault(origin.module, blank)
+
+    for name, function in built.items():
+        for node in selection.candidate.typed.functions[name].nodes:
+            if node.inputs:
+                layer_of(node.origin)
+        for origin, cost in function.costs():
+            layer = layer_of(origin)
+            layers[layer.module] = replace(
+                layer,
+                cycles=layer.cycles + cost.cycles,
+                macs=layer.macs + cost.macs,
+                sram_bytes=max(layer.sram_bytes, cost.sram_bytes),
+                weight_bytes=layer.weight_bytes + cost.weight_bytes,
+            )
+    whole = len(built) == len(selection.candidate.typed.functions)
+    for module, finding in selection.findings.items():
+        if whole or module in layers:
+            layers[module] = replace(layers.get(module, Layer(module)), **asdict(finding))
+    return tuple(layers.values())
+
+
+def _poor_outputs(report: Report) -> Iterator[str]:
+    poor = {name: db for name, db in report.sqnr_db.items() if db < _POOR_DB}
+    if poor:
+        name = min(poor, key=poor.__getitem__)
+        worst = max(report.layers, key=lambda layer: layer.error_share, default=Layer())
+        where = f", most of all in {worst.module or 'the model'}" if worst.error_share else ""
+        yield (
+            f"quantisation loses much of {name}, which measures {poor[name]:.1f} dB{where}; "
+            "set min_sqnr_db, or see in the report at which layer the SQNR falls"
+        )
+
+
+def _refit(selection: Selection) -> Iterator[str]:
+    if selection.before_refit:
+        yield (
+            "Held-out samples passed the ranges of the others, so the ranges now cover all of "
+            "them. The SQNR is what they measured before that. More samples would help."
+        )

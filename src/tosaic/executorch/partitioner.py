@@ -23,13 +23,13 @@ from tosaic.driver.samples import seen_samples
 from tosaic.errors import InvalidInput, TosaicWarning
 from tosaic.fallback import is_whole
 from tosaic.fallback.delegates import STATE, Joined
-from tosaic.fallback.plan import plan
+from tosaic.fallback.division import divide
 from tosaic.fallback.source import Source
 from tosaic.files import replace_files
 from tosaic.importers.torch import import_program, rounds_to_16_bits
 from tosaic.importers.torch.traced import is_static
 from tosaic.ir import unsupported
-from tosaic.program.split import Flow, Step
+from tosaic.program.steps import Step
 from tosaic.report import Report
 from tosaic.targets import EthosU, Target, resolve_target
 
@@ -150,12 +150,12 @@ def _compiled(
     exported: ExportedProgram, calibration: Iterable[Any] | None, options: Options
 ) -> tuple[Joined, Report]:
     if not is_whole(exported, options):
-        planned = plan(Source(exported), calibration, replace(options, layout="contiguous"))
-        return Joined(planned.flow, planned.bodies), planned.report
+        division = divide(Source(exported), calibration, replace(options, layout="contiguous"))
+        return Joined(division.steps, division.results, division.bodies), division.report
     program = compile_imported(import_program(exported), calibration, options)
     count = len(program.inputs)
     results = tuple(range(count, count + len(program.outputs)))
-    return Joined(Flow((Step(tuple(range(count)), results),), results), [program]), program.report
+    return Joined([Step(tuple(range(count)), results)], results, [program]), program.report
 
 
 def _recorded_inputs(exported: ExportedProgram) -> list[Any]:

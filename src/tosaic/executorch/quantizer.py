@@ -5,6 +5,7 @@ from typing import Self
 from tosaic.errors import InvalidInput
 from tosaic.pt2e import Quantizer
 from tosaic.pt2e.specs import Scheme
+from tosaic.quantize.overrides import by_name
 
 
 def get_symmetric_quantization_config(is_per_channel: bool = True, is_qat: bool = False) -> Scheme:
@@ -32,7 +33,7 @@ class EthosUQuantizer(Quantizer):
         return self
 
     def set_module_type(self, module_type: type, quantization_config: Scheme | None) -> Self:
-        self._overrides[module_type] = _checked(quantization_config)
+        self._overrides[by_name(module_type)] = _checked(quantization_config)
         return self
 
     def set_io(self, quantization_config: Scheme | None) -> Self:

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tosaic.export.deployment import Deployment, aligned
+from tosaic.export.deployment import Deployment
 from tosaic.ports.port import Port, State
+from tosaic.program.memory import aligned
 from tosaic.tosa import deserialize, simulate
 
 _CACHE_LINE = 32
@@ -106,7 +107,7 @@ def _named(
 def _golden_run(deployment: Deployment) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
     """Seeded inputs, and the simulator's outputs. A second step shows whether state is kept."""
     random, graph = np.random.default_rng(0), deserialize(deployment.tosa)
-    given = [torch.from_numpy(_test_input(port, random)) for port in deployment.inputs]
+    given = [port.test_value(random) for port in deployment.inputs]
     initial = state = [state.initial for state in deployment.state]
     steps = []
     for _ in range(2 if state else 1):
@@ -117,14 +118,6 @@ def _golden_run(deployment: Deployment) -> tuple[list[NDArray[Any]], list[NDArra
         for port, *values in zip(deployment.graph_outputs, *steps, strict=True)
     ]
     return [x.numpy() for x in given + initial], expected
-
-
-def _test_input(port: Port, random: np.random.Generator) -> NDArray[Any]:
-    if port.model_dtype.is_floating_point or port.model_dtype in (torch.uint8, torch.int8):
-        limits = np.iinfo("int16" if port.dtype == "int32" else port.dtype)
-        stored = random.integers(limits.min, limits.max, port.device_shape, endpoint=True)
-        return np.asarray(stored, port.dtype)
-    return port.encode(random.integers(0, 2, port.shape)).numpy()  # Valid as indices and as masks.
 
 
 def _initialiser(values: NDArray[Any]) -> str:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tosaic.export.deployment import Deployment, aligned
+from tosaic.export.deployment import Deployment
 from tosaic.ports.port import Port, State
+from tosaic.program.memory import aligned
 from tosaic.targets.ethos_u.vela.compiler import ARENA_REGION
 
 _HEADER = struct.Struct("<16sI12x")

@@ -1,6 +1,6 @@
 """The file formats, by name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tosaic.choices import choose
@@ -11,6 +11,7 @@ from tosaic.export.tflite import tflite_file
 from tosaic.export.vgf import vgf_file
 from tosaic.extras import import_extra
 from tosaic.files import replace_files
+from tosaic.program import Executable
 
 
 def _pte_file(deployment: Deployment, *, float_ports: bool) -> bytes:
@@ -30,7 +31,9 @@ _SINGLE_FILES: dict[str, Callable[[Deployment], bytes]] = {
 FORMATS = ("c", *_SINGLE_FILES)
 
 
-def export(deployment: Deployment, path: Path, format: str | None) -> list[Path]:
+def export(
+    executable: Executable, path: Path, format: str | None, host_ops: Sequence[str]
+) -> list[Path]:
     suffix = path.suffix.lower().removeprefix(".")
     suffix = "c" if suffix == "h" else suffix
     if format is None and suffix not in FORMATS:
@@ -39,6 +42,10 @@ def export(deployment: Deployment, path: Path, format: str | None) -> list[Path]
             f"end it in .c, .pte, .tflite, .vgf or .tosa, or give a format: {', '.join(FORMATS)}",
         )
     format = choose("format", format or suffix, FORMATS)
+    if not all(method.only_step for method in executable.methods.values()):
+        replace_files(path.parent, {path.name: _divided_pte(executable, format, host_ops)})
+        return [path]
+    deployment = Deployment.of(executable)
     if format != "c":
         folder, files = path.parent, {path.name: _SINGLE_FILES[format](deployment)}
     elif suffix == "c":
@@ -47,3 +54,16 @@ def export(deployment: Deployment, path: Path, format: str | None) -> list[Path]
         folder, files = path, c_bundle(deployment, path.resolve().name)
     replace_files(folder, files)
     return [folder / name for name in files]
+
+
+def _divided_pte(executable: Executable, format: str, host_ops: Sequence[str]) -> bytes:
+    if format != "pte":
+        names = ", ".join(dict.fromkeys(host_ops))
+        raise InvalidInput(
+            f"only a .pte file with float ports can hold operators left to the CPU: {names}",
+            "export a .pte file, or remove the obstacles that `tosaic check` lists",
+        )
+    if executable.pte is None:
+        cause = f"ExecuTorch has no backend that runs {executable.target}"
+        raise InvalidInput(cause, 'compile for an Ethos-U target, or for "vgf"')
+    return executable.pte

@@ -13,10 +13,11 @@ from executorch.exir.tensor import scalar_type_enum
 from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
 from torch.utils._pytree import tree_structure, treespec_dumps
 
-from tosaic.export.deployment import Deployment, aligned
+from tosaic.export.deployment import Deployment
 from tosaic.export.ethos_u_payload import ethos_u_payload
 from tosaic.export.vgf import vgf_file
 from tosaic.ports.port import Port, State
+from tosaic.program.memory import aligned
 
 _CHANNELS_LAST = (0, 2, 3, 1)
 

@@ -14,9 +14,10 @@ from ethosu.vela.tflite.BuiltinOperator import BuiltinOperator
 from ethosu.vela.tflite.BuiltinOptions import BuiltinOptions
 from ethosu.vela.tflite.TensorType import TensorType
 
-from tosaic.export.deployment import ALIGNMENT, Deployment
+from tosaic.export.deployment import Deployment
 from tosaic.ports.camera import WHITE
 from tosaic.ports.port import Port, State
+from tosaic.program.memory import ALIGNMENT
 
 _SCHEMA_VERSION = 3
 _UNPLANNED = -1

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
+from tosaic.compiled import Program
 from tosaic.driver.obstacles import find_obstacles
 from tosaic.driver.options import Options
 from tosaic.extras import import_extra
-from tosaic.fallback.plan import plan
+from tosaic.fallback.division import divide
 from tosaic.fallback.source import Source
 from tosaic.importers.torch import import_graph
 from tosaic.importers.torch.tracing import hushed
-from tosaic.program import Program
 
 
 def is_whole(exported: ExportedProgram, options: Options) -> bool:
@@ -29,5 +29,5 @@ def compile_split(
 
         source = Source(exported)
     # The CPU's kernels take the plain order, so another would only move the transposes there.
-    planned = plan(source, calibration, replace(options, layout="contiguous"))
-    return assemble(exported, source, planned, options.target)
+    division = divide(source, calibration, replace(options, layout="contiguous"))
+    return assemble(exported, source, division, options.target)

@@ -1,4 +1,4 @@
-"""A plan as a program, with the ExecuTorch files that hold the CPU's work."""
+"""A divided model as a program, with the ExecuTorch files that hold the CPU's work."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,23 +9,31 @@ from executorch.runtime import Runtime
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
+from tosaic.compiled import Program
 from tosaic.fallback.delegates import Joined
-from tosaic.fallback.plan import Plan
+from tosaic.fallback.division import Division
 from tosaic.fallback.source import Source, blank, first_line
 from tosaic.importers.torch.importer import output_names
 from tosaic.importers.torch.tracing import hushed
-from tosaic.ir import unsupported
-from tosaic.program import Port, Program, Signature, describe_structure
-from tosaic.program.split import SplitProgram, TargetPart, method_name
+from tosaic.ir import FORWARD, unsupported
+from tosaic.ports.port import Port
+from tosaic.program import Executable, Method, Signature, describe_structure
+from tosaic.program.steps import DelegateStep, ExecuTorchStep, Step
 from tosaic.targets import Target
 
 _SAMPLES_MEASURED = 8
 
 
-def assemble(exported: ExportedProgram, source: Source, plan: Plan, target: Target) -> Program:
-    steps = enumerate(zip(plan.bodies, plan.blanks, strict=True))
-    methods = {method_name(i): (x, blanks) for i, (x, blanks) in steps if isinstance(x, nn.Module)}
-    whole = Joined(plan.flow, plan.bodies) if target.family or target.name == "vgf" else None
+def assemble(
+    exported: ExportedProgram, source: Source, division: Division, target: Target
+) -> Program:
+    steps = enumerate(zip(division.bodies, division.blanks, strict=True))
+    methods = {f"step{i}": (x, blanks) for i, (x, blanks) in steps if isinstance(x, nn.Module)}
+    whole = (
+        Joined(division.steps, division.results, division.bodies)
+        if target.executorch_backend
+        else None
+    )
     try:
         with hushed():
             host = _pte(methods)
@@ -34,19 +42,24 @@ def assemble(exported: ExportedProgram, source: Source, plan: Plan, target: Targ
                 loaded.load_method(name)  # This fails if an operator has no kernel.
             pte = _pte({"forward": (whole, tuple(map(blank, source.inputs)))}) if whole else None
     except Exception as error:
-        names = ", ".join(dict.fromkeys(plan.report.host_ops))
+        names = ", ".join(dict.fromkeys(division.report.host_ops))
         cause = f"ExecuTorch cannot run what is left to the CPU ({names}): {first_line(error)}"
         fix = "write those with other operations, or do them outside the model"
         raise unsupported(cause, fix) from error
 
-    parts = [
-        TargetPart(x.tosa, x.inputs, x.outputs) if isinstance(x, Program) else None
-        for x in plan.bodies
-    ]
-    signature = _signature(exported, source)
-    program = SplitProgram(signature, target, plan.report, plan.flow, parts, host, pte)
-    program.report = replace(plan.report, sqnr_db=_sqnr_db(program, source, plan))
-    return program
+    pairs = enumerate(zip(division.steps, division.bodies, strict=True))
+    runnable = tuple(_runnable(step, body, host, f"step{i}") for i, (step, body) in pairs)
+    method = Method(_signature(exported, source), runnable, division.results)
+    report = replace(division.report, sqnr_db=_sqnr_db(method, source, division))
+    return Program(Executable(target, {FORWARD: method}, pte=pte), report)
+
+
+def _runnable(step: Step, body: Program | fx.GraphModule, host: bytes, name: str) -> Step:
+    if not isinstance(body, Program):
+        return ExecuTorchStep(step.inputs, step.outputs, host, name)
+    return DelegateStep(
+        step.inputs, step.outputs, body.tosa, input_ports=body.inputs, output_ports=body.outputs
+    )
 
 
 def _pte(methods: Mapping[str, tuple[nn.Module, tuple[Tensor, ...]]]) -> bytes:
@@ -63,7 +76,6 @@ def _signature(exported: ExportedProgram, source: Source) -> Signature:
     return Signature(
         _ports([x.name for x in source.inputs], source.inputs),
         _ports(names, source.outputs),
-        (),
         describe_structure(out_spec, literals),
     )
 
@@ -79,11 +91,11 @@ def _ports(names: Sequence[str], nodes: Sequence[fx.Node]) -> tuple[Port, ...]:
     return tuple(ports)
 
 
-def _sqnr_db(program: SplitProgram, source: Source, plan: Plan) -> dict[str, float]:
+def _sqnr_db(method: Method, source: Source, division: Division) -> dict[str, float]:
     model = source.module(source.inputs, source.outputs)
-    pairs = [(model(*x), program.run_flat(x)) for x in plan.samples[:_SAMPLES_MEASURED]]
+    pairs = [(model(*x), method.run(x)) for x in division.samples[:_SAMPLES_MEASURED]]
     ratios = {}
-    for i, port in enumerate(program.outputs):
+    for i, port in enumerate(method.signature.outputs):
         if pairs and -1 not in port.shape:
             want, got = (torch.stack([p[side][i] for p in pairs]).double() for side in (0, 1))
             noise = (want - got).nan_to_num(0).square().sum()

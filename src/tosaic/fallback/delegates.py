@@ -9,10 +9,13 @@ from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import Tensor, fx, nn
 
+from tosaic.compiled import Program
+from tosaic.export.deployment import Deployment
 from tosaic.export.pte import delegate_payload
 from tosaic.ir import inverse
-from tosaic.program import Port, Program
-from tosaic.program.split import Flow
+from tosaic.ports.port import Port
+from tosaic.program.executable import run_steps
+from tosaic.program.steps import Step
 from tosaic.tosa import deserialize, simulate
 
 # In this order, these give the quantise operators the forms that a .pte file names.
@@ -25,28 +28,35 @@ _CHANNELS_LAST = (0, 2, 3, 1)
 
 
 class Joined(nn.Module):
-    """The steps of a flow in turn, from flat inputs to flat outputs."""
+    """Steps in turn, from flat inputs to flat outputs."""
 
-    def __init__(self, flow: Flow, bodies: Sequence[Program | fx.GraphModule]) -> None:
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        results: Sequence[int],
+        bodies: Sequence[Program | fx.GraphModule],
+    ) -> None:
         super().__init__()
-        self.flow = flow
-        self.steps = nn.ModuleList(_Delegate(x) if isinstance(x, Program) else x for x in bodies)
+        self.steps, self.results = steps, results
+        self.bodies = nn.ModuleList(_Delegate(x) if isinstance(x, Program) else x for x in bodies)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.flow.run(list(self.steps), inputs))
+        return tuple(run_steps(self.steps, list(self.bodies), inputs, self.results))
 
 
 class _Delegate(nn.Module):
     def __init__(self, program: Program) -> None:
         super().__init__()
         self.inputs, self.outputs = program.inputs, program.outputs
-        state = [x.initial.to(getattr(torch, x.dtype)) for x in program.signature.state]
+        state = [x.initial.to(getattr(torch, x.dtype)) for x in program.executable.state]
         for i, initial in enumerate(state):
             self.register_buffer(f"{STATE}{i}", initial.clone())
         self.state_count = len(state)
         inputs, outputs = ([*map(_blank, ports), *state] for ports in (self.inputs, self.outputs))
         meaning = torch.export.export(_Simulation(program.tosa, outputs), tuple(inputs))
-        self.lowered = LoweredBackendModule(meaning, *delegate_payload(program.deployment), [])
+        self.lowered = LoweredBackendModule(
+            meaning, *delegate_payload(Deployment.of(program.executable)), []
+        )
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:
         state = [self.get_buffer(f"{STATE}{i}") for i in range(self.state_count)]

@@ -1,21 +1,28 @@
-"""The immutable graph that every stage shares."""
+"""The immutable graphs that every stage shares."""
 
-from tosaic.ir.graph import Const, Graph, Input, Node, Op, constant, evaluate
-from tosaic.ir.origin import Origin, current_origin, located, unsupported, wide
-from tosaic.ir.rewrite import Match, Rule, rebuild, rewrite, rewrite_graph
-from tosaic.ir.text import to_text
+from tosaic.ir.graph import Const, Graph, Input, Node, Op, constant, derived_from, evaluate
+from tosaic.ir.module import FORWARD, Call, Instance, Module
+from tosaic.ir.origin import Origin, current_origin, located, unsupported
+from tosaic.ir.precision import Precision, current_precision, high_precision
+from tosaic.ir.rewrite import Match, Rule, raise_precision, rebuild, rewrite, rewrite_graph
+from tosaic.ir.text import module_text, to_text
 from tosaic.ir.types import DType, Quant, Shape, TensorType, broadcast, inverse, with_axis
 from tosaic.ir.verify import verify
 
 __all__ = [
+    "FORWARD",
+    "Call",
     "Const",
     "DType",
     "Graph",
     "Input",
+    "Instance",
     "Match",
+    "Module",
     "Node",
     "Op",
     "Origin",
+    "Precision",
     "Quant",
     "Rule",
     "Shape",
@@ -23,15 +30,19 @@ __all__ = [
     "broadcast",
     "constant",
     "current_origin",
+    "current_precision",
+    "derived_from",
     "evaluate",
+    "high_precision",
     "inverse",
     "located",
+    "module_text",
+    "raise_precision",
     "rebuild",
     "rewrite",
     "rewrite_graph",
     "to_text",
     "unsupported",
     "verify",
-    "wide",
     "with_axis",
 ]

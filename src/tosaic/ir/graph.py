@@ -1,15 +1,17 @@
 """Operators, nodes and graphs. A node is its own single result, and is never edited."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tosaic.ir.origin import Origin, current_origin
+from tosaic.ir.origin import Origin, current_origin, located
+from tosaic.ir.precision import Precision, at_precision, current_precision
 from tosaic.ir.types import DType, Shape, TensorType
 
 
@@ -25,7 +27,8 @@ class Op:
         raise NotImplementedError
 
     def __call__(self, *inputs: "Node") -> "Node":
-        return Node(self, inputs, self.infer(*(x.type for x in inputs)), current_origin())
+        type = self.infer(*(x.type for x in inputs))
+        return Node(self, inputs, type, current_origin(), current_precision())
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -34,6 +37,7 @@ class Node:
     inputs: tuple["Node", ...]
     type: TensorType
     origin: Origin
+    precision: Precision = Precision.DEFAULT
 
     @property
     def shape(self) -> Shape:
@@ -59,13 +63,24 @@ class Node:
     def reading(self, inputs: Iterable["Node"]) -> "Node":
         """This node with other operands."""
         inputs = tuple(inputs)
-        return self if inputs == self.inputs else Node(self.op, inputs, self.type, self.origin)
+        if inputs == self.inputs:
+            return self
+        return Node(self.op, inputs, self.type, self.origin, self.precision)
 
     def typed(self, type: TensorType) -> "Node":
-        return self if type == self.type else Node(self.op, self.inputs, type, self.origin)
+        if type == self.type:
+            return self
+        return Node(self.op, self.inputs, type, self.origin, self.precision)
 
     def __repr__(self) -> str:
         return f"<{type(self.op).__name__} {self.type}>"
+
+
+@contextmanager
+def derived_from(node: Node) -> Iterator[None]:
+    """Gives the nodes that are made inside this one's origin and precision."""
+    with located(node.origin), at_precision(node.precision):
+        yield
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +96,8 @@ class Input(Op):
 class Const(Op):
     value: Tensor
     dtype: DType
+    scale: Tensor | None = field(default=None, repr=False)
+    """For reals that arrive quantised, the scale of which each element is a whole multiple."""
 
     def infer(self) -> TensorType:
         return TensorType(tuple(self.value.shape), self.dtype)
@@ -111,8 +128,35 @@ def in_order(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """A function. Its inputs end with the state that it reads, its outputs with what it writes."""
+
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
+    reads: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
+    """The names of those slots of state."""
+
+    @property
+    def arguments(self) -> tuple[Node, ...]:
+        """The inputs that the caller gives."""
+        return self.inputs[: len(self.inputs) - len(self.reads)]
+
+    @property
+    def results(self) -> tuple[Node, ...]:
+        """The outputs that the caller gets."""
+        return self.outputs[: len(self.outputs) - len(self.writes)]
+
+    @property
+    def state_in(self) -> dict[str, Node]:
+        return dict(zip(self.reads, self.inputs[len(self.arguments) :], strict=True))
+
+    @property
+    def state_out(self) -> dict[str, Node]:
+        return dict(zip(self.writes, self.outputs[len(self.results) :], strict=True))
+
+    def between(self, inputs: Iterable[Node], outputs: Iterable[Node]) -> "Graph":
+        """The same function, from and to other nodes."""
+        return replace(self, inputs=tuple(inputs), outputs=tuple(outputs))
 
     @cached_property
     def nodes(self) -> list[Node]:

@@ -5,9 +5,9 @@ passes origins along, and none can lose one.
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tosaic.errors import Obstacle, Unsupported
 
@@ -18,8 +18,6 @@ class Origin:
     """The path and class name of each enclosing module, outermost first."""
     source: str = ""
     """File, line number and the line's text."""
-    wide: bool = False
-    """Whether this is the interior of a composite, which is kept at 16 bits or more."""
 
     @property
     def module(self) -> str:
@@ -48,11 +46,6 @@ def located(origin: Origin) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
-
-
-def wide(enabled: bool = True) -> AbstractContextManager[None]:
-    """Marks the nodes made inside as the interior of a composite."""
-    return located(replace(current_origin(), wide=enabled))
 
 
 def unsupported(cause: str, fix: str) -> Unsupported:

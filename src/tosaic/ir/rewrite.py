@@ -1,13 +1,13 @@
 """The one rewrite driver. Rules are pure; order, repetition, origins and dead nodes live here."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from tosaic.errors import Obstacle, Unsupported
-from tosaic.ir.graph import Graph, Input, Node, Op, in_order
-from tosaic.ir.origin import located
+from tosaic.ir.graph import Graph, Input, Node, Op, derived_from, in_order
+from tosaic.ir.precision import Precision
 
 OpT = TypeVar("OpT", bound=Op, covariant=True)
 _MAX_SWEEPS = 200
@@ -61,7 +61,7 @@ def rebuild(graph: Graph, visit: Callable[[Node, tuple[Node, ...]], Node]) -> Gr
     mapped: dict[Node, Node] = {}
     obstacles: list[Obstacle] = []
     for node in graph.nodes:
-        with located(node.origin):
+        with derived_from(node):
             try:
                 mapped[node] = visit(node, tuple(mapped[x] for x in node.inputs))
             except Unsupported as error:
@@ -69,7 +69,18 @@ def rebuild(graph: Graph, visit: Callable[[Node, tuple[Node, ...]], Node]) -> Gr
                 mapped[node] = Input("unsupported", node.type)()
     if obstacles:
         raise Unsupported(obstacles)
-    return Graph(tuple(mapped[x] for x in graph.inputs), tuple(mapped[x] for x in graph.outputs))
+    return graph.between((mapped[x] for x in graph.inputs), (mapped[y] for y in graph.outputs))
+
+
+def raise_precision(graph: Graph, wanted: Mapping[Node, Precision]) -> Graph:
+    """Gives each node at least the precision that `wanted` has for it."""
+
+    def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if wanted.get(node, node.precision) > node.precision:
+            return replace(node, inputs=inputs, precision=wanted[node])
+        return node.reading(inputs)
+
+    return rebuild(graph, visit) if wanted else graph
 
 
 def rewrite_graph(
@@ -78,7 +89,7 @@ def rewrite_graph(
     """Applies rules until none fires, and merges equal nodes whose operator may be shared."""
     for _ in range(_MAX_SWEEPS):
         sweep = _Sweep(graph, rules, share)
-        graph = rebuild(graph, sweep.visit)
+        graph = raise_precision(rebuild(graph, sweep.visit), sweep.promoted)
         if not sweep.fired:
             return graph
     raise RuntimeError(f"these rules undo each other: {sorted(sweep.fired)}")
@@ -89,6 +100,8 @@ class _Sweep:
 
     def __init__(self, graph: Graph, rules: Sequence[Rule], share: Callable[[Op], bool]) -> None:
         self.fired: set[str] = set()
+        self.promoted: dict[Node, Precision] = {}
+        """Each node that stands in for an equal one of a higher precision."""
         self._rules, self._share = rules, share
         self._rules_by_kind: dict[type[Op], list[Rule]] = {}
         self._equal: dict[Any, Node] = {}
@@ -110,6 +123,8 @@ class _Sweep:
             twin = self._equal.setdefault(key, node)
             if twin is not node and twin in self._users:
                 self.fired.add("sharing")
+                if node.precision > self.promoted.get(twin, twin.precision):
+                    self.promoted[twin] = node.precision
                 return self._substitute(node, twin)
         return node
 

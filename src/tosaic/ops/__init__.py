@@ -4,8 +4,10 @@ from tosaic.ops.arithmetic import (
     Add,
     Cast,
     Compare,
-    Extreme,
+    Extremum,
     Masked,
+    Maximum,
+    Minimum,
     Mul,
     Operand,
     Pow,
@@ -30,6 +32,7 @@ from tosaic.ops.linear_maps import (
     Conv,
     channel_affine,
     convolution,
+    given_scales,
     linear,
     map_axis,
     transposed_convolution,
@@ -54,11 +57,22 @@ from tosaic.ops.movement import (
     with_rank,
 )
 from tosaic.ops.normalization import Softmax, log_softmax, normalize, variance
-from tosaic.ops.op import AlongAxis, Pointwise, SemanticOp
+from tosaic.ops.op import AlongAxis, Pointwise, SemanticOp, preserves_scale
 from tosaic.ops.pooling import MaxPool, PoolWindow, adaptive_pool, average_pool, max_pool
 from tosaic.ops.products import MatMul, matmul
 from tosaic.ops.recurrent import Cell, recur
-from tosaic.ops.reduction import ArgMax, Peak, Reduce, Sum, largest, mean, smallest, total
+from tosaic.ops.reduction import (
+    ArgMax,
+    Reduce,
+    ReduceExtremum,
+    ReduceMax,
+    ReduceMin,
+    Sum,
+    largest,
+    mean,
+    smallest,
+    total,
+)
 from tosaic.ops.resizing import Resize, resize
 from tosaic.ops.window import Window
 
@@ -73,7 +87,7 @@ __all__ = [
     "Concat",
     "Constraint",
     "Conv",
-    "Extreme",
+    "Extremum",
     "FakeQuant",
     "Function",
     "Gather",
@@ -81,15 +95,19 @@ __all__ = [
     "Masked",
     "MatMul",
     "MaxPool",
+    "Maximum",
+    "Minimum",
     "Mul",
     "Operand",
-    "Peak",
     "Permute",
     "Pointwise",
     "PoolWindow",
     "Pow",
     "Quotient",
     "Reduce",
+    "ReduceExtremum",
+    "ReduceMax",
+    "ReduceMin",
     "Reshape",
     "Resize",
     "SemanticOp",
@@ -110,6 +128,7 @@ __all__ = [
     "div",
     "equal",
     "expand",
+    "given_scales",
     "greater",
     "greater_equal",
     "largest",
@@ -129,6 +148,7 @@ __all__ = [
     "normalize",
     "pad",
     "permute",
+    "preserves_scale",
     "recur",
     "reshape",
     "resize",

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -17,9 +17,9 @@ Operand = Node | float
 """A number stands for a constant of the other operand's element type."""
 
 
-def _equally_wide(b: Lowering, x: Node, y: Node) -> tuple[Node, Node]:
-    """The NPU reads both operands at one width, and Vela's own way there takes several passes."""
-    mixed = b.target.family and {x.dtype, y.dtype} == {DType.INT8, DType.INT16}
+def equally_wide(x: Node, y: Node) -> tuple[Node, Node]:
+    """Both operands at one width, which lets a back end fuse their RESCALEs into the operation."""
+    mixed = {x.dtype, y.dtype} == {DType.INT8, DType.INT16}
     return (at_16_bits(x), at_16_bits(y)) if mixed else (x, y)
 
 
@@ -29,7 +29,7 @@ def aligned(b: Lowering, x: Node, y: Node, opcode: str, spare_bits: int = 0) -> 
     The coarser operand moves up by exactly the shift that Ethos-U's adder applies, so that Vela
     fuses both RESCALEs into the operation.
     """
-    x, y = _equally_wide(b, x, y)
+    x, y = equally_wide(x, y)
     widest = max(x.dtype.bits, y.dtype.bits)
     shift = {8: 19, 16: 14, 32: spare_bits}[widest] - spare_bits
     shift *= x.type.scale != y.type.scale
@@ -62,17 +62,16 @@ class Mul(Pointwise):
         return x * y if self.gain == 1 else x * y * self.gain
 
     def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
-        x, y = (b.widen(x, x.type.scale) for x in _equally_wide(b, *b.operands(*inputs)))
+        x, y = (b.widen(x, x.type.scale) for x in equally_wide(*b.operands(*inputs)))
         unit = x.type.scale * y.type.scale * self.gain
         shift = max(round(math.log2(out.scale / unit)), 0) if out.dtype is DType.INT32 else 0
         return convert(scaled(tosa.Mul(shift)(x, y), unit * 2**shift), out)
 
 
-@dataclass(frozen=True)
-class Extreme(Pointwise):
+class Extremum(Pointwise):
     """The larger or the smaller operand; for booleans, `or` and `and`."""
 
-    opcode: Literal["MAXIMUM", "MINIMUM"]
+    opcode: ClassVar[str]
     preserves_scale = True
 
     def evaluate(self, x: Tensor, y: Tensor) -> Tensor:
@@ -81,6 +80,16 @@ class Extreme(Pointwise):
     def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
         x, y = (b.widen(convert(x, out), out.scale) for x in inputs)
         return convert(scaled(tosa.Elementwise(self.opcode)(x, y), out.scale), out)
+
+
+@dataclass(frozen=True)
+class Maximum(Extremum):
+    opcode = "MAXIMUM"
+
+
+@dataclass(frozen=True)
+class Minimum(Extremum):
+    opcode = "MINIMUM"
 
 
 @dataclass(frozen=True)
@@ -195,11 +204,11 @@ def mul(x: Operand, y: Operand) -> Node:
 
 
 def maximum(x: Operand, y: Operand) -> Node:
-    return Extreme("MAXIMUM")(*matched(x, y))
+    return Maximum()(*matched(x, y))
 
 
 def minimum(x: Operand, y: Operand) -> Node:
-    return Extreme("MINIMUM")(*matched(x, y))
+    return Minimum()(*matched(x, y))
 
 
 def greater(x: Operand, y: Operand) -> Node:

@@ -1,4 +1,4 @@
-"""The float meaning of a convolution, and its slopes."""
+"""The float meaning of a convolution, and its gradients."""
 
 from itertools import product
 from typing import Any
@@ -17,7 +17,7 @@ def correlate(x: Tensor, weight: Tensor, bias: Tensor, window: Window, depthwise
 
 
 class _Correlation(torch.autograd.Function):
-    """PyTorch's own slopes, with channels last and a stride, can be wrong and corrupt the heap."""
+    """With channels last and a stride, PyTorch's gradients can be wrong and corrupt the heap."""
 
     @staticmethod
     def forward(
@@ -35,24 +35,24 @@ class _Correlation(torch.autograd.Function):
         return result.permute(0, 2, 3, 1)
 
     @staticmethod
-    def backward(saved: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), window, slope = saved.saved_tensors, saved.window, slopes[0].contiguous()
+    def backward(saved: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), window, gradient = saved.saved_tensors, saved.window, gradients[0].contiguous()
         top, bottom, left, right = window.pad
-        image, rows = F.pad(x, (0, 0, left, right, top, bottom)), slope.flatten(0, 2)
-        image_slope, weight_slope = torch.zeros_like(image), torch.empty_like(weight)
+        image, rows = F.pad(x, (0, 0, left, right, top, bottom)), gradient.flatten(0, 2)
+        image_gradient, weight_gradient = torch.zeros_like(image), torch.empty_like(weight)
         for i, j in product(*map(range, weight.shape[1:3])):
             down, across = (
                 slice(tap * rate, tap * rate + (count - 1) * stride + 1, stride)
                 for tap, rate, count, stride in zip(
-                    (i, j), window.dilation, slope.shape[1:3], window.stride, strict=True
+                    (i, j), window.dilation, gradient.shape[1:3], window.stride, strict=True
                 )
             )
             read = image[:, down, across]
             if saved.depthwise:
-                image_slope[:, down, across].addcmul_(slope, weight[:, i, j, 0].contiguous())
-                weight_slope[:, i, j, 0] = (slope * read).flatten(0, 2).sum(0)
+                image_gradient[:, down, across].addcmul_(gradient, weight[:, i, j, 0].contiguous())
+                weight_gradient[:, i, j, 0] = (gradient * read).flatten(0, 2).sum(0)
             else:
-                image_slope[:, down, across] += slope @ weight[:, i, j]
-                weight_slope[:, i, j] = rows.T @ read.flatten(0, 2)
-        inside = image_slope[:, top : top + x.shape[1], left : left + x.shape[2]]
-        return inside, weight_slope, rows.sum(0), None, None
+                image_gradient[:, down, across] += gradient @ weight[:, i, j]
+                weight_gradient[:, i, j] = rows.T @ read.flatten(0, 2)
+        inside = image_gradient[:, top : top + x.shape[1], left : left + x.shape[2]]
+        return inside, weight_gradient, rows.sum(0), None, None

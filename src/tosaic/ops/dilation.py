@@ -1,4 +1,4 @@
-"""A convolution with a large dilation, as one that has none and gives the same bits."""
+"""Rearranges the input of a dilated convolution, so that a plain one gives the same bits."""
 
 from dataclasses import replace
 
@@ -7,23 +7,9 @@ from torch import Tensor
 from tosaic.ir import Node, with_axis
 from tosaic.ops.lowering import filled, joined, reshaped, sliced
 from tosaic.ops.window import Window
-from tosaic.targets.ethos_u import limits
 
 
-def undilated(x: Node, weight: Tensor, window: Window) -> tuple[Node, Tensor, Window]:
-    """The new result, read in order, starts with the old one, and may have rows to spare."""
-    if window.dilation[1] > limits.MAX_DILATION:
-        x, weight, window = _gathered(x, weight, window, 2)
-    rate = window.dilation[0]
-    if rate <= limits.MAX_DILATION:
-        return x, weight, window
-    in_a_column = weight.shape[2] == 1 and window.stride == (1, 1) and not any(window.pad[2:])
-    if in_a_column and x.shape[0] == 1 and x.shape[1] >= 2 * rate:
-        return _side_by_side(x, weight, window)
-    return _gathered(x, weight, window, 1)
-
-
-def packed_columns(x: Node, weight: Tensor, window: Window) -> tuple[Node, Tensor, Window]:
+def folded_columns(x: Node, weight: Tensor, window: Window) -> tuple[Node, Tensor, Window]:
     """For a depthwise kernel: with `dilation` columns as one pixel, taps are neighbours across.
 
     The new result may have columns to spare.
@@ -35,26 +21,31 @@ def packed_columns(x: Node, weight: Tensor, window: Window) -> tuple[Node, Tenso
     return image, weight.repeat(rate, 1, 1, 1), travel
 
 
-def _gathered(x: Node, weight: Tensor, window: Window, axis: int) -> tuple[Node, Tensor, Window]:
+def gathered_taps(
+    x: Node, weight: Tensor, window: Window, axis: int
+) -> tuple[Node, Tensor, Window]:
     """What the taps along an axis read is joined as channels, and one tap reads all of that."""
     i, (top, bottom, left, right) = axis - 1, window.pad
-    reach = (window.counts(x.shape, weight.shape[1:3])[i] - 1) * window.stride[i] + 1
+    length = (window.counts(x.shape, weight.shape[1:3])[i] - 1) * window.stride[i] + 1
     starts = (tap * window.dilation[i] - window.pad[2 * i] for tap in range(weight.shape[axis]))
     across = replace(window, pad=(top, bottom, 0, 0), dilation=(window.dilation[0], 1))
     down = replace(window, pad=(0, 0, left, right), dilation=(1, window.dilation[1]))
     return (
-        joined([_spanning(x, axis, start, start + reach) for start in starts], 3),
+        joined([_spanning(x, axis, start, start + length) for start in starts], 3),
         weight.movedim(axis, 2).flatten(2).unsqueeze(axis),
         across if axis == 2 else down,
     )
 
 
-def _side_by_side(x: Node, weight: Tensor, window: Window) -> tuple[Node, Tensor, Window]:
-    """With each `dilation` rows laid out as one, the taps are neighbours."""
+def folded_rows(x: Node, weight: Tensor, window: Window) -> tuple[Node, Window]:
+    """For a kernel of one column: with `dilation` rows laid out as one, taps are neighbours.
+
+    The new result may have rows to spare.
+    """
     x, above, below = _in_whole_steps(x, weight, window, 1)
     rate = window.dilation[0]
     image = reshaped(x, (1, x.shape[1] // rate, rate * x.shape[2], x.shape[3]))
-    return image, weight, Window(pad=(above, below, 0, 0))
+    return image, Window(pad=(above, below, 0, 0))
 
 
 def _in_whole_steps(x: Node, weight: Tensor, window: Window, axis: int) -> tuple[Node, int, int]:

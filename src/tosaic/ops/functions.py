@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tosaic import tosa
-from tosaic.ir import DType, Graph, Node, Quant, TensorType, constant, evaluate, wide
+from tosaic.ir import DType, Graph, Node, Quant, TensorType, constant, evaluate, high_precision
 from tosaic.ops.arithmetic import Operand, aligned, mul
 from tosaic.ops.lowering import Lowering, convert, rescale
 from tosaic.ops.op import Pointwise
@@ -106,6 +106,6 @@ def _interpolate(x: Node, entries: Tensor, out: TensorType) -> Node:
 
 
 def div(x: Operand, y: Node) -> Node:
-    with wide():
+    with high_precision():
         inverse = Function("RECIPROCAL")(y)
     return mul(x, inverse)

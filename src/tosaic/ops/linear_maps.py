@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tosaic.ir import DType, Node, TensorType
+from tosaic.ir import Const, DType, Node, TensorType
 from tosaic.ops.convolution import Kernel
 from tosaic.ops.correlation import correlate
 from tosaic.ops.lowering import Lowering
@@ -30,12 +30,17 @@ class Conv(SemanticOp):
     window: Window = POINTWISE
     depthwise: bool = False
     weight_scale: Tensor | None = field(default=None, repr=False)
-    """The step of each output's weights. By default, the largest weight fills `weight_dtype`."""
-    weight_dtype: DType = DType.INT8
+    """The scale of each output's weights, if they are quantised already."""
 
     @property
     def pointwise(self) -> bool:
         return self.weight.shape[1:3] == (1, 1) and self.window == POINTWISE
+
+    def channels(self, index: slice | Sequence[int] | Tensor) -> "Conv":
+        """The convolution that gives only these output channels."""
+        picked = index if isinstance(index, slice) else torch.as_tensor(index)
+        scale = None if self.weight_scale is None else self.weight_scale[picked]
+        return replace(self, weight=self.weight[picked], bias=self.bias[picked], weight_scale=scale)
 
     def infer(self, x: TensorType) -> TensorType:
         outputs = self.weight.shape[0]
@@ -58,27 +63,34 @@ class Conv(SemanticOp):
         if not b.floating:
             key = (self, x.dtype, x.type.scale, out.scale)
             weight, scales = b.once(key, lambda: self.stored_weights(x.type, out))
-        kernel = Kernel(weight, scales, self.bias, self.window, self.depthwise, self.weight_dtype)
-        return kernel.convolve(b, out, x)
+        return b.lower(Kernel(weight, scales, self.bias, self.window, self.depthwise), out, x)
 
     def stored_weights(self, x: TensorType, out: TensorType) -> tuple[Tensor, Tensor]:
-        """The integer weights and each output's step, widened until the bias fits beside them."""
-        top = self.weight_dtype.max
+        """The integer weights and each output's scale, raised until the bias fits beside them."""
         scales = self.weight_scale
         if scales is None:
-            scales = self.weight.flatten(1).abs().amax(1) / top
+            scales = self.weight.flatten(1).abs().amax(1) / DType.INT8.max
         bias_limit = 2.0 ** (30 if x.dtype is DType.INT8 else 38)
         least = self.bias.abs().clamp(min=out.scale) / (x.scale * bias_limit)
         scales = torch.maximum(scales, least)
-        bottom = -top - (self.weight_dtype is DType.INT8)  # TOSA's int4 has no −8.
-        weight = (self.weight / scales[:, None, None, None]).round_().clamp_(bottom, top)
-        return weight.to(torch.int8), scales
+        weight = (self.weight / scales[:, None, None, None]).round_()
+        return weight.clamp_(DType.INT8.min, DType.INT8.max).to(torch.int8), scales
 
 
-def linear(x: Node, weight: Tensor, bias: Tensor | None = None) -> Node:
+def given_scales(weight: Node, axis: int = 0) -> Tensor | None:
+    """For weights that arrive quantised with one scale for each index of `axis`, those scales."""
+    if not isinstance(weight.op, Const) or weight.op.scale is None:
+        return None
+    low, high = weight.op.scale.movedim(axis, 0).reshape(weight.shape[axis], -1).aminmax(dim=1)
+    return low if torch.equal(low, high) else None
+
+
+def linear(
+    x: Node, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None
+) -> Node:
     """x[..., I] times weight[O, I]."""
     bias = torch.zeros(len(weight)) if bias is None else bias
-    return Conv(weight[:, None, None, :], bias)(x)
+    return Conv(weight[:, None, None, :], bias, weight_scale=scale)(x)
 
 
 def channel_affine(x: Node, axis: int, gain: Tensor, offset: Tensor) -> Node:
@@ -103,13 +115,14 @@ def convolution(
     padding: Sequence[tuple[int, int]],
     dilation: Sequence[int],
     groups: int,
+    scale: Tensor | None = None,
 ) -> Node:
     """PyTorch's convolution of x[N, C, ...], in one, two or three dimensions."""
     bias = torch.zeros(len(weight)) if bias is None else bias
     if x.rank == 3:
         image, kernel = reshape(x, (*x.shape[:2], 1, -1)), weight[:, :, None]
         y = convolution(
-            image, kernel, bias, (1, *stride), ((0, 0), *padding), (1, *dilation), groups
+            image, kernel, bias, (1, *stride), ((0, 0), *padding), (1, *dilation), groups, scale
         )
         return reshape(y, (*y.shape[:2], -1))
     if x.rank == 5:
@@ -120,7 +133,7 @@ def convolution(
         x = permute(reshape(x, (*x.shape[:2], len(starts), taps, *x.shape[3:])), (0, 2, 1, 3, 4, 5))
         image = reshape(x, (x.shape[0] * len(starts), -1, *x.shape[4:]))
         y = convolution(
-            image, weight.flatten(1, 2), bias, stride[1:], padding[1:], dilation[1:], groups
+            image, weight.flatten(1, 2), bias, stride[1:], padding[1:], dilation[1:], groups, scale
         )
         return move_axis(reshape(y, (-1, len(starts), *y.shape[1:])), 1, 2)
     edges: list[int] = []
@@ -135,8 +148,8 @@ def convolution(
     window = Window(
         (stride[0], stride[1]), (edges[0], edges[1], edges[2], edges[3]), (rates[0], rates[1])
     )
-    y = _grouped(move_axis(x, 1, -1), weight.permute(0, 2, 3, 1).contiguous(), bias, window, groups)
-    return move_axis(y, -1, 1)
+    conv = Conv(weight.permute(0, 2, 3, 1).contiguous(), bias, window, weight_scale=scale)
+    return move_axis(_grouped(move_axis(x, 1, -1), conv, groups), -1, 1)
 
 
 def _live_taps(
@@ -153,22 +166,22 @@ def _live_taps(
     return weight.narrow(axis, first, last - first), trimmed
 
 
-def _grouped(x: Node, weight: Tensor, bias: Tensor, window: Window, groups: int) -> Node:
-    outputs, inputs = len(weight) // groups, weight.shape[3]
+def _grouped(x: Node, conv: Conv, groups: int) -> Node:
+    outputs, inputs = len(conv.weight) // groups, conv.weight.shape[3]
     if groups == 1:
-        return Conv(weight, bias, window)(x)
+        return conv(x)
     if inputs == 1 and (outputs == 1 or groups > _GROUP_DEPTH):
-        copies = take(x, -1, [i // outputs for i in range(len(weight))])
-        return Conv(weight, bias, window, depthwise=True)(copies)
+        copies = take(x, -1, [i // outputs for i in range(len(conv.weight))])
+        return replace(conv, depthwise=True)(copies)
     parts, together = [], max(_GROUP_DEPTH // inputs, 1)
     for first in range(0, groups, together):
         count = min(together, groups - first)
-        rows = slice(first * outputs, (first + count) * outputs)
+        part = conv.channels(slice(first * outputs, (first + count) * outputs))
         blocks = [
             F.pad(block, (i * inputs, (count - 1 - i) * inputs))
-            for i, block in enumerate(weight[rows].split(outputs))
+            for i, block in enumerate(part.weight.split(outputs))
         ]
-        op = Conv(torch.cat(blocks), bias[rows], window)
+        op = replace(part, weight=torch.cat(blocks))
         parts.append(op(narrow(x, -1, first * inputs, count * inputs)))
     return concat(parts, -1)
 
@@ -182,17 +195,18 @@ def transposed_convolution(
     output_padding: Sequence[int],
     dilation: Sequence[int],
     groups: int,
+    scale: Tensor | None = None,
 ) -> Node:
     """One convolution gives every sub-pixel phase as channels, so no zero is multiplied."""
     spatial = range(x.rank - 2)
     kernel = weight.unflatten(0, (groups, -1)).transpose(1, 2)  # [G, O, I, ...]
     edges, lengths = [], []
     for i in spatial:
-        reach = (weight.shape[2 + i] - 1) * dilation[i]
-        length = (x.shape[2 + i] - 1) * stride[i] - 2 * padding[i] + reach + output_padding[i] + 1
+        extent = (weight.shape[2 + i] - 1) * dilation[i]
+        length = (x.shape[2 + i] - 1) * stride[i] - 2 * padding[i] + extent + output_padding[i] + 1
         # Result stride × j + phase reads input j − back, through the tap at that distance.
         backs = range(
-            -((padding[i] + stride[i] - 1) // stride[i]), (reach - padding[i]) // stride[i] + 1
+            -((padding[i] + stride[i] - 1) // stride[i]), (extent - padding[i]) // stride[i] + 1
         )
         distance = (
             torch.tensor(backs[::-1]) * stride[i] + torch.arange(stride[i])[:, None] + padding[i]
@@ -203,10 +217,12 @@ def transposed_convolution(
         lengths.append(length)
     phases, taps = [3 + 2 * i for i in spatial], [4 + 2 * i for i in spatial]
     kernel = kernel.permute(0, *phases, 1, 2, *taps).flatten(0, len(phases) + 1)
-    if bias is not None:
-        bias = bias.reshape(groups, 1, -1).expand(-1, math.prod(stride), -1).flatten()
+    bias, scale = (
+        None if v is None else v.reshape(groups, 1, -1).repeat(1, math.prod(stride), 1).flatten()
+        for v in (bias, scale)
+    )
     ones = [1] * len(spatial)
-    y = convolution(x, kernel, bias, ones, edges, ones, groups)
+    y = convolution(x, kernel, bias, ones, edges, ones, groups, scale)
     counts, rank = y.shape[2:], len(spatial)
     y = reshape(y, (y.shape[0], groups, *stride, -1, *counts))
     y = permute(y, (0, 1, 2 + rank, *(axis for i in spatial for axis in (3 + rank + i, 2 + i))))

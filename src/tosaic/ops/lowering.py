@@ -1,60 +1,48 @@
-"""What every lowering shares: the target, choices among lowerings, and changes of scale."""
+"""What every lowering shares: its context, changes of scale, and slices and joins."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
 
 from tosaic import tosa
-from tosaic.ir import DType, Input, Node, Origin, Quant, Shape, TensorType, constant, current_origin
-from tosaic.targets import Target
+from tosaic.ir import DType, Node, Quant, Shape, TensorType, constant
+from tosaic.tosa import limits
 from tosaic.tosa.fixed_point import split_scale
 
 T = TypeVar("T")
 UNIT = Quant(1.0)
 
 
+class Lowerable(Protocol):
+    """A semantic operator, or a part of one that a target may want to lower in its own way."""
+
+    def lower(self, b: "Lowering", out: TensorType, *inputs: Any, **_: Any) -> Node: ...
+
+
 @dataclass(frozen=True)
-class Choice:
-    cycles: list[float]
-    """The cost model's estimate for each option, best first."""
-    origins: set[Origin] = field(default_factory=set)
-
-    def regret(self, rank: int) -> float:
-        return self.cycles[rank] / self.cycles[0] - 1
-
-
-@dataclass
 class Lowering:
-    target: Target
-    forced: Mapping[Hashable, int] = field(default_factory=dict)
-    """For a choice, the rank of the option to take instead of the cost model's best."""
-    striped: bool = False
-    """Whether stripes must be able to pass from layer to layer, which a reshape would prevent."""
-    offered: dict[Hashable, Choice] = field(default_factory=dict)
-    shared: dict[Hashable, Any] = field(default_factory=dict)
-    shares_input: bool = False
-    """Whether others read the first operand too. Vela copies such a tensor to reshape it."""
+    """The context in which a node lowers to portable TOSA. A target's subclass adds its forms."""
 
-    @property
-    def floating(self) -> bool:
-        return self.target.floating
+    max_kernel_area: ClassVar[int] = limits.MAX_WINDOW
+    max_dilation: ClassVar[int] = 64
+    """Up to this, a kernel of 128 taps stays within TOSA's longest window."""
 
-    def choose(self, key: Hashable, costs: Mapping[T, float]) -> T:
-        """One of several lowerings that give the same bits. Equal keys get equal answers."""
-        ranked = sorted(costs, key=costs.__getitem__)
-        if len(ranked) > 1:
-            choice = self.offered.setdefault(key, Choice([costs[option] for option in ranked]))
-            choice.origins.add(current_origin())
-        return ranked[min(self.forced.get(key, 0), len(ranked) - 1)]
+    floating: bool = False
+    users: int = 1
+    """How many nodes use the first operand of the node that is being lowered."""
+    constants: dict[Hashable, Any] = field(default_factory=dict)
+
+    def lower(self, op: Lowerable, out: TensorType, *inputs: Node) -> Node:
+        return op.lower(self, out, *inputs)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Shares a constant among the nodes that need it, such as the steps of a recurrence."""
-        if key not in self.shared:
-            self.shared[key] = make()
-        result: T = self.shared[key]
+        if key not in self.constants:
+            self.constants[key] = make()
+        result: T = self.constants[key]
         return result
 
     def operand(self, x: Node, dtype: DType, step: float = 1.0) -> Node:
@@ -95,7 +83,7 @@ def is_real_constant(x: Node) -> bool:
 
 
 def scaled(x: Node, factor: float) -> Node:
-    """The same stored values, standing for `factor` times as much. `convert` settles the debt."""
+    """The same stored values, standing for `factor` times as much. `convert` applies the factor."""
     return x.typed(replace(x.type, quant=Quant(x.type.scale * factor, x.type.zero_point)))
 
 
@@ -122,22 +110,22 @@ def rescale(x: Node, factors: list[float], like: TensorType) -> Node:
     multipliers, shifts = split_scale(factors, 16 if x.dtype is DType.INT48 else 32)
     op = tosa.Rescale(like.dtype, multipliers, shifts, x.type.zero_point, like.zero_point)
     arithmetic = x.dtype is DType.INT32 and isinstance(x.op, tosa.Elementwise | tosa.Mul)
-    if arithmetic and like.dtype.bits <= 16 and _reach(x) >= 1 << min(shifts) - 1:
+    if arithmetic and like.dtype.bits <= 16 and _magnitude(x) >= 1 << min(shifts) - 1:
         limit = (1 << min(shifts) - 1) - 1  # Far past where the result saturates.
         for opcode, bound in (("MINIMUM", limit), ("MAXIMUM", -limit)):
             x = tosa.Elementwise(opcode)(x, constant(torch.full((1,) * x.rank, bound), x.dtype))
     return op(x).typed(like.shaped(x.shape))
 
 
-def _reach(x: Node) -> float:
+def _magnitude(x: Node) -> float:
     """How far from zero a sum or a product of widened operands can be; 0 if that is unknown."""
     match x.op:
         case tosa.Rescale() as op if x.inputs[0].dtype.bits <= 16:
             most = abs(op.input_zp) - x.inputs[0].dtype.min
             return most * op.multiplier[0] / (1 << op.shift[0])
         case tosa.Mul() | tosa.Elementwise("ADD" | "SUB"):
-            reaches = [_reach(y) for y in x.inputs if isinstance(y.op, tosa.Rescale)]
-            return math.prod(reaches) if isinstance(x.op, tosa.Mul) else sum(reaches)
+            bounds = [_magnitude(y) for y in x.inputs if isinstance(y.op, tosa.Rescale)]
+            return math.prod(bounds) if isinstance(x.op, tosa.Mul) else sum(bounds)
     return 0.0
 
 
@@ -145,38 +133,6 @@ def at_16_bits(x: Node) -> Node:
     if x.dtype is not DType.INT8:
         return x
     return convert(x, TensorType((), DType.INT16, Quant(x.type.scale / 128)))
-
-
-def copied(x: Node) -> Node:
-    """The larger of `x` and the lowest value: the NPU copies twice as fast so as any other way."""
-    if x.dtype is DType.INT32:
-        return tosa.Elementwise("ADD")(x, constant(torch.zeros((1,) * x.rank), x.dtype))
-    lowest = constant(torch.full((1,) * x.rank, x.dtype.min), x.dtype)
-    larger = tosa.Elementwise("MAXIMUM")(unscaled(x, DType.INT32), unscaled(lowest, DType.INT32))
-    return unscaled(larger, x.dtype).typed(x.type)
-
-
-def unscaled(x: Node, dtype: DType, zero_point: int = 0) -> Node:
-    """The stored values, less `zero_point`, in another element type."""
-    return tosa.Rescale(dtype, *split_scale([1.0], 32), zero_point, 0)(x)
-
-
-def times_one(x: Node, zero_point: int) -> Node:
-    """The stored values, less `zero_point`, as a 32-bit product that a RESCALE can join."""
-    one = constant(torch.ones((1,) * x.rank), x.dtype)
-    return tosa.Mul()(unscaled(x, DType.INT32, zero_point), unscaled(one, DType.INT32))
-
-
-def differ_by_leading_ones(x: Node, y: Node) -> bool:
-    """Whether two shapes are the same, but for axes of size 1 at their start."""
-    rank = max(x.rank, y.rank)
-    return (1,) * (rank - x.rank) + x.shape == (1,) * (rank - y.rank) + y.shape
-
-
-def is_port(x: Node) -> bool:
-    while isinstance(x.op, tosa.Reshape | tosa.Slice):
-        x = x.inputs[0]
-    return isinstance(x.op, Input)
 
 
 def reshaped(x: Node, shape: Shape) -> Node:

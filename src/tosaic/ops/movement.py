@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from tosaic import tosa
-from tosaic.ir import DType, Node, Quant, Shape, TensorType, constant, unsupported, with_axis
-from tosaic.ops.convolution import Kernel
+from tosaic.ir import DType, Node, Quant, Shape, TensorType, constant, with_axis
 from tosaic.ops.lowering import Lowering, convert, joined, reshaped, sliced
 from tosaic.ops.op import AlongAxis, Pointwise, SemanticOp
-from tosaic.targets.ethos_u import limits
+from tosaic.tosa import limits
+
+_MOST_SLICES = 4
+"""Past this many, a GATHER and its indices make a smaller graph than slices and a CONCAT."""
 
 
 @dataclass(frozen=True)
@@ -74,37 +76,44 @@ class Take(AlongAxis):
             return x.narrow(self.axis, self.indices[0], len(self.indices))
         return x.index_select(self.axis, torch.tensor(self.indices))
 
-    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
-        axis, indices, size = self.axis, self.indices, x.shape[self.axis]
+    @property
+    def runs(self) -> list[tuple[int, int]]:
+        """The start and stop of each stretch of consecutive indices."""
+        indices = self.indices
         cuts = [0, *(i for i in range(1, len(indices)) if indices[i] != indices[i - 1] + 1)]
-        if len(cuts) > 2 and axis == x.rank - 1 and limits.selects_by_product(b.target, x.type):
-            return self._by_product(b, out, x)
-        x = convert(x, out)
-        if size == 1:
-            return tosa.Tile(with_axis((1,) * x.rank, axis, len(indices)))(x)
-        outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
-        if len(cuts) > 2 and isinstance(indices, range):
-            return reshaped(_evenly_spaced(reshaped(x, (outer, size, inner)), indices), out.shape)
-        times = len(indices) // size
-        if len(cuts) > 2 and indices == tuple(i for i in range(size) for _ in range(times)):
-            copies = tosa.Tile((1, times, 1))(reshaped(x, (outer * size, 1, inner)))
-            return reshaped(copies, out.shape)
-        if len(cuts) > 4 and not b.target.family:
-            positions = constant(torch.tensor(indices).expand(outer, -1), DType.INT32)
-            return reshaped(tosa.Gather()(reshaped(x, (outer, size, inner)), positions), out.shape)
-        if len(cuts) > limits.MAX_RUNS:
-            raise unsupported(
-                f"this picks {len(cuts):,} separate runs of elements, each of which is a copy of "
-                f"its own on an NPU, and the limit is {limits.MAX_RUNS:,}",
-                "index one axis at a time, or do this outside the model",
-            )
-        runs = [(indices[a], indices[z - 1] + 1) for a, z in pairwise([*cuts, len(indices)])]
-        return joined([sliced(x, axis, *run) for run in runs], axis)
+        return [(indices[a], indices[z - 1] + 1) for a, z in pairwise([*cuts, len(indices)])]
 
-    def _by_product(self, b: Lowering, out: TensorType, x: Node) -> Node:
-        """An NPU shuffles channels far faster with its multipliers than by copying bytes."""
-        one_hot = torch.eye(x.shape[-1], dtype=torch.int8)[list(self.indices), None, None, :]
-        return Kernel.of_integers(one_hot).convolve(b, out, x)
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        x = convert(x, out)
+        if regular := self.by_pattern(x, out.shape):
+            return regular
+        if len(self.runs) <= _MOST_SLICES:
+            return self.by_runs(x)
+        rows = self._as_rows(x)
+        positions = constant(torch.tensor(self.indices).expand(rows.shape[0], -1), DType.INT32)
+        return reshaped(tosa.Gather()(rows, positions), out.shape)
+
+    def by_pattern(self, x: Node, shape: Shape) -> Node | None:
+        """A few operators for any number of indices, if those repeat or are evenly spaced."""
+        indices, size = self.indices, x.shape[self.axis]
+        if size == 1:
+            return tosa.Tile(with_axis((1,) * x.rank, self.axis, len(indices)))(x)
+        if len(self.runs) <= 2:
+            return None
+        rows, times = self._as_rows(x), len(indices) // size
+        if isinstance(indices, range):
+            return reshaped(_evenly_spaced(rows, indices), shape)
+        if indices == tuple(i for i in range(size) for _ in range(times)):
+            each = reshaped(x, (rows.shape[0] * size, 1, rows.shape[2]))
+            return reshaped(tosa.Tile((1, times, 1))(each), shape)
+        return None
+
+    def by_runs(self, x: Node) -> Node:
+        return joined([sliced(x, self.axis, *run) for run in self.runs], self.axis)
+
+    def _as_rows(self, x: Node) -> Node:
+        before, size, after = x.shape[: self.axis], x.shape[self.axis], x.shape[self.axis + 1 :]
+        return reshaped(x, (math.prod(before), size, math.prod(after)))
 
 
 def _evenly_spaced(x: Node, indices: range) -> Node:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tosaic.ir import Node, TensorType, wide
+from tosaic.ir import Node, TensorType, high_precision
 from tosaic.ops.arithmetic import add, mul, sub
 from tosaic.ops.functions import Clamp, Function, div
 from tosaic.ops.op import AlongAxis
@@ -31,13 +31,13 @@ class Softmax(AlongAxis):
         return Function("EXP")(shifted if floor is None else Clamp(floor, 0.0)(shifted))
 
     def normalized(self, values: Node, weights: Node) -> Node:
-        with wide():
+        with high_precision():
             mass = total(weights, [self.axis])
         return div(values, mass)
 
 
 def log_softmax(x: Node, axis: int) -> Node:
-    with wide():
+    with high_precision():
         shifted = sub(x, largest(x, [axis]))
         log_mass = Function("LOG")(total(Function("EXP")(shifted), [axis]))
     return sub(shifted, log_mass)
@@ -45,7 +45,7 @@ def log_softmax(x: Node, axis: int) -> Node:
 
 def variance(x: Node, axes: Sequence[int]) -> Node:
     """With no correction. It keeps the rank."""
-    with wide():
+    with high_precision():
         deviation = sub(x, mean(x, axes))
         squares = mul(deviation, deviation)
     return mean(squares, axes)
@@ -54,7 +54,7 @@ def variance(x: Node, axes: Sequence[int]) -> Node:
 def normalize(x: Node, axes: Sequence[int], epsilon: float, centred: bool = True) -> Node:
     """What layer, group, instance and (if not centred) RMS norm do before their gain and offset."""
     centre = mean(x, axes)  # On a scale of its own, it is finer than x even at the same width.
-    with wide():
+    with high_precision():
         x = sub(x, centre) if centred else x
         factor = Function("RSQRT")(add(mean(mul(x, x), axes), epsilon))
     return mul(x, factor)

@@ -3,7 +3,16 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tosaic.ir import DType, Node, Op, TensorType, broadcast, current_origin, wide
+from tosaic.ir import (
+    DType,
+    Node,
+    Op,
+    Precision,
+    TensorType,
+    broadcast,
+    current_precision,
+    high_precision,
+)
 from tosaic.ops.lowering import Lowering
 
 
@@ -14,7 +23,8 @@ class SemanticOp(Op):
     """Whether the result only selects among the real operands' values, and so keeps their scale."""
 
     def __call__(self, *inputs: Node) -> Node:
-        with wide(current_origin().wide and not self.preserves_scale):  # Moving loses no precision.
+        rounds = not self.preserves_scale  # What only selects values loses no precision.
+        with high_precision(current_precision() is Precision.HIGH and rounds):
             return super().__call__(*inputs)
 
     def lower(self, b: Lowering, out: TensorType, *inputs: Any, **_: Any) -> Node:
@@ -37,3 +47,7 @@ class AlongAxis(SemanticOp):
     """Works along one axis and keeps the rank. The other axes may be in any order."""
 
     axis: int
+
+
+def preserves_scale(node: Node) -> bool:
+    return isinstance(node.op, SemanticOp) and node.op.preserves_scale

@@ -18,9 +18,10 @@ from tosaic.ops.movement import move_axis, narrow, reshape, take
 from tosaic.ops.op import SemanticOp
 from tosaic.ops.reduction import largest, mean
 from tosaic.ops.window import Window
-from tosaic.targets import EthosU
-from tosaic.targets.ethos_u import costs, limits
-from tosaic.tosa import Pair
+from tosaic.tosa import Pair, limits
+
+_MOST_STRIDE = 3
+"""Pooling hardware seldom takes a larger stride, and every target can reduce an axis."""
 
 
 @dataclass(frozen=True)
@@ -40,19 +41,8 @@ class MaxPool(SemanticOp):
         return F.max_pool2d(image, self.kernel, self.window.stride).permute(0, 2, 3, 1)
 
     def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        limits.check_window(max(self.kernel))
         x, window = self.window.fitted(x, self.kernel)
-        (rows, taps), (down, across) = self.kernel, window.stride
-        if isinstance(npu := b.target, EthosU) and min(self.kernel) > 1:
-            columns = costs.pooling(npu, out.size * across, rows)
-            options = {
-                False: costs.pooling(npu, out.size, rows * taps),
-                True: 1.2 * (columns + costs.pooling(npu, out.size, taps)),
-            }
-            if b.choose(("pool by axes", x.shape, self), options):
-                x = tosa.MaxPool2d((rows, 1), (down, 1), (*window.pad[:2], 0, 0))(x)
-                return convert(
-                    tosa.MaxPool2d((1, taps), (1, across), (0, 0, *window.pad[2:]))(x), out
-                )
         return convert(tosa.MaxPool2d(self.kernel, window.stride, window.pad)(x), out)
 
 
@@ -90,9 +80,9 @@ class PoolWindow:
 
 
 def _as_blocks(x: Node, pools: Sequence[PoolWindow]) -> tuple[Node, range, list[int]] | None:
-    """Global pools, and tilings too coarse for the NPU's strides, are reductions."""
+    """Global pools, and tilings with large strides, are reductions."""
     counts = [len(pool.starts) for pool in pools]
-    coarse = max(counts) == 1 or max(pool.stride for pool in pools) > limits.MAX_STRIDE
+    coarse = max(counts) == 1 or max(pool.stride for pool in pools) > _MOST_STRIDE
     if not (coarse and all(pool.tiles for pool in pools)):
         return None
     shape = list(x.shape[:2])

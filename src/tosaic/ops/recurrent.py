@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tosaic.ir import Node, wide
+from tosaic.ir import Node, high_precision
 from tosaic.ops.arithmetic import Mul, add, sub
 from tosaic.ops.functions import Clamp, Function
 from tosaic.ops.linear_maps import Conv, linear
@@ -61,7 +61,7 @@ class _Layer:
         return self.same("squashed", _tanh(self.same("to squash", x)))
 
     def _recurred(self, hidden: Node) -> Node:
-        with wide(False):  # Like any layer's input. The state itself keeps its 16 bits.
+        with high_precision(False):  # Like any layer's input. The state itself keeps its 16 bits.
             narrowed = self.same("recalled", Convert()(hidden))
         return self.same("recurred", self._recur(narrowed))
 
@@ -94,7 +94,7 @@ def recur(
 ) -> tuple[Node, Sequence[Node]]:
     """Runs x[T, N, I] from a state of [N, H] tensors. Returns [T, N, H] and the last state."""
     layer, (steps, batch, _) = _Layer(cell), x.shape
-    with wide():
+    with high_precision():
         entered = reshape(linear(x, *layer.enter), (steps * batch, -1))
         state = [layer.same("hidden", state[0]), *state[1:]]
         outputs = {}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Literal
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,11 +14,9 @@ from tosaic.ir import DType, Node, Quant, Shape, TensorType, with_axis
 from tosaic.ops.convolution import Kernel
 from tosaic.ops.lowering import Lowering, convert, filled, joined, reshaped, scaled
 from tosaic.ops.op import AlongAxis, SemanticOp
-from tosaic.targets import EthosU
-from tosaic.targets.ethos_u import costs, limits
 from tosaic.tosa import Pair
 
-_Steps = tuple[tuple[Shape, Pair], ...]
+SumSteps = tuple[tuple[Shape, Pair], ...]
 """For each convolution of a sum: the image that it sees, and its kernel."""
 
 
@@ -75,12 +73,12 @@ def _partial(x: Node, count: int) -> TensorType:
 def _sum_run(b: Lowering, x: Node, run: list[int], out: TensorType) -> Node:
     """Sums with the multipliers, as a convolution with ones, which rounds only once."""
     (outer, count, inner), shape = _around(x.shape, run)
-    out = out.shaped(shape)
-    if count > limits.MAX_KERNEL_AREA and len(run) > 1 and inner > 1:  # This needs no reshape.
+    out, most = out.shaped(shape), b.max_kernel_area
+    if count > most and len(run) > 1 and inner > 1:  # This needs no reshape.
         x = _sum_run(b, x, run[-1:], _partial(x, x.shape[run[-1]]))
         return _sum_run(b, x, run[:-1], out)
-    if count > limits.MAX_KERNEL_AREA:
-        parts = -(-count // limits.MAX_KERNEL_AREA)
+    if count > most:
+        parts = -(-count // most)
         length = -(-count // parts)
         x = reshaped(x, (outer, count, inner))
         if spare := parts * length - count:
@@ -89,70 +87,55 @@ def _sum_run(b: Lowering, x: Node, run: list[int], out: TensorType) -> Node:
         return reshaped(_sum_run(b, x, [1], out), shape)
     if inner == 1:
         x = x if len(run) == 1 and run[0] == x.rank - 1 else reshaped(x, (outer, count))
-        return Kernel.of_integers(torch.ones(1, 1, 1, count)).convolve(b, out, x)
-    steps: _Steps = (((1, outer, count, inner), (1, count)),)
-    if outer == 1:
-        steps = _choose_steps(b, x, count, inner)
-    for image, kernel in steps:
-        last = image[1] * image[2] * image[3] == out.size * math.prod(kernel)
-        result = out if last else _partial(x, math.prod(kernel))
-        ones = Kernel.of_integers(torch.ones(image[3], *kernel, 1), depthwise=True)
-        shape = (x.size // math.prod(kernel),)
-        x = ones.convolve(b, result.shaped(shape), reshaped(x, image))
-    return reshaped(x, out.shape)
-
-
-def _choose_steps(b: Lowering, x: Node, count: int, inner: int) -> _Steps:
-    """One window over all of x[count, inner] leaves the multipliers a single pixel to work on.
-
-    Adding whole rows, seen as many shallow pixels, keeps them busy, and reads few scales.
-    """
-    heights = [n for n in range(1, limits.MAX_KERNEL_HEIGHT + 1) if count % n == 0]
-    own = x.shape[1] if x.rank == 4 and x.shape[1] in heights else 1
-    options: list[_Steps] = [(((1, own, count // own, inner), (own, count // own)),)]
-    if not isinstance(npu := b.target, EthosU):
-        return options[0]
-    shallow = math.gcd(inner, costs.FULL_DEPTH)
-    for rows in {own, heights[-1]} - {1}:
-        columns = count // rows
-        for depth in {inner, shallow}:
-            first = ((1, rows, columns * inner // depth, depth), (rows, 1))
-            second = ((1, columns, inner // shallow, shallow), (columns, 1))
-            most = limits.MAX_KERNEL_HEIGHT if x.dtype is DType.INT8 else 1  # Or it rounds twice.
-            if first[0][2] <= limits.MAX_SIDE and columns <= most:
-                options.append((first, second) if columns > 1 else (first,))
-
-    def cycles(steps: _Steps) -> float:
-        total = costs.reshaping(npu, x.type.bytes, b.shares_input) * (steps[0][0] != x.shape)
-        for i, ((_, height, width, depth), (rows, taps)) in enumerate(steps):
-            each = 2 if i else x.dtype.bits // 8
-            work = (height // rows, width // taps, depth, rows * taps, 0, each)
-            total += costs.Convolution(*work, height * width * depth * each).cycles(npu)
-        return total
-
-    key = ("sum", x.shape, x.dtype, count, b.shares_input)
-    return b.choose(key, {steps: cycles(steps) for steps in sorted(options)})
+        return b.lower(Kernel.of_integers(torch.ones(1, 1, 1, count)), out, x)
+    return b.lower(RowSum(outer, count, inner), out, x)
 
 
 @dataclass(frozen=True)
-class Peak(Reduce):
+class RowSum:
+    """The sum of x[outer, count, inner] over `count`, by depthwise convolutions with ones."""
+
+    outer: int
+    count: int
+    inner: int
+
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        image = (1, self.outer, self.count, self.inner)
+        return self.in_steps(b, out, x, ((image, (1, self.count)),))
+
+    def in_steps(self, b: Lowering, out: TensorType, x: Node, steps: SumSteps) -> Node:
+        for image, kernel in steps:
+            last = image[1] * image[2] * image[3] == out.size * math.prod(kernel)
+            result = out if last else _partial(x, math.prod(kernel))
+            ones = Kernel.of_integers(torch.ones(image[3], *kernel, 1), depthwise=True)
+            x = b.lower(ones, result.shaped((x.size // math.prod(kernel),)), reshaped(x, image))
+        return reshaped(x, out.shape)
+
+
+class ReduceExtremum(Reduce):
     """The largest or the smallest element; for booleans, `any` and `all`."""
 
-    opcode: Literal["REDUCE_MAX", "REDUCE_MIN"] = "REDUCE_MAX"
+    opcode: ClassVar[str]
     preserves_scale = True
-
-    def evaluate(self, x: Tensor) -> Tensor:
-        return (x.amax if self.opcode == "REDUCE_MAX" else x.amin)(self.axes, keepdim=True)
 
     def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
         for axis in self.axes:
-            if b.target.family and axis == x.rank - 1 > 0 and x.shape[-2] > 2:
-                # A pool's lanes run along the last axis, so reducing that one would use just one.
-                across = tosa.Transpose((*range(axis - 1), axis, axis - 1))(x)
-                x = reshaped(tosa.Reduce(self.opcode, axis - 1)(across), (*x.shape[:-1], 1))
-            else:
-                x = tosa.Reduce(self.opcode, axis)(x)
+            x = tosa.Reduce(self.opcode, axis)(x)
         return convert(x, out)
+
+
+class ReduceMax(ReduceExtremum):
+    opcode = "REDUCE_MAX"
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x.amax(self.axes, keepdim=True)
+
+
+class ReduceMin(ReduceExtremum):
+    opcode = "REDUCE_MIN"
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x.amin(self.axes, keepdim=True)
 
 
 @dataclass(frozen=True)
@@ -189,9 +172,9 @@ def mean(x: Node, axes: Iterable[int]) -> Node:
 
 def largest(x: Node, axes: Iterable[int]) -> Node:
     axes = _effective(x, axes)
-    return Peak(axes)(x) if axes else x
+    return ReduceMax(axes)(x) if axes else x
 
 
 def smallest(x: Node, axes: Iterable[int]) -> Node:
     axes = _effective(x, axes)
-    return Peak(axes, "REDUCE_MIN")(x) if axes else x
+    return ReduceMin(axes)(x) if axes else x

@@ -1,6 +1,6 @@
 """Resizing. PyTorch's own kernel says what each mode means, as one matrix for each axis."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import product
@@ -15,8 +15,6 @@ from tosaic.ops.linear_maps import Conv, map_axis
 from tosaic.ops.lowering import Lowering, convert, rescale
 from tosaic.ops.movement import concat, move_axis, reshape, take
 from tosaic.ops.op import SemanticOp
-from tosaic.targets import Target
-from tosaic.targets.ethos_u import limits
 
 _MOST_PHASES = 16
 
@@ -50,12 +48,12 @@ class Resize(SemanticOp):
             result = result.typed(x.type.shaped(out.shape))
         return convert(result, out)
 
-    def find_native(self, target: Target, x: TensorType) -> tosa.Resize | None:
+    def find_native(self, accepts: Callable[[tosa.Resize], bool]) -> tosa.Resize | None:
         for mode in ("NEAREST", "BILINEAR"):
             rows, columns = (list(_samplings(mode, m)) for m in (self.rows, self.columns))
             for (ny, dy, oy, by), (nx, dx, ox, bx) in product(rows, columns):
                 op = tosa.Resize(mode, (ny, dy, nx, dx), (oy, ox), (by, bx))
-                if limits.resizes(target, op, x):
+                if accepts(op):
                     return op
         return None
 
@@ -70,16 +68,16 @@ class Resize(SemanticOp):
 def _by_phases(x: Node, axis: int, matrix: Tensor) -> Node | None:
     """Enlarging by a whole factor repeats that many short filters: a depthwise convolution each."""
     new, old = matrix.shape
-    factor, middle, reach = new // old, old // 2, min(2, (old - 1) // 2)
+    factor, middle, radius = new // old, old // 2, min(2, (old - 1) // 2)
     if new % old or not 1 < factor <= _MOST_PHASES or bool((matrix.amax(1) == 1).all()):
         return None
-    taps = matrix[factor * middle : factor * (middle + 1), middle - reach : middle + reach + 1]
-    under = (torch.arange(old)[:, None] + torch.arange(-reach, reach + 1)).clamp(0, old - 1)
+    taps = matrix[factor * middle : factor * (middle + 1), middle - radius : middle + radius + 1]
+    under = (torch.arange(old)[:, None] + torch.arange(-radius, radius + 1)).clamp(0, old - 1)
     if not torch.allclose((taps @ F.one_hot(under, old).float()).flatten(0, 1), matrix, atol=1e-5):
         return None
     used = [row.nonzero().flatten().tolist() for row in taps]
     first, last = min(map(min, used)), max(map(max, used))
-    edged = take(x, axis, [min(max(i - reach, 0), old - 1) for i in range(first, old + last)])
+    edged = take(x, axis, [min(max(i - radius, 0), old - 1) for i in range(first, old + last)])
     phases = []
     for row in taps[:, first : last + 1]:
         weight = row.reshape(with_axis((1, 1, 1, 1), axis, -1)).repeat(x.shape[3], 1, 1, 1)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from tosaic.ir import Node, Shape
 from tosaic.ops.lowering import sliced
-from tosaic.targets.ethos_u import limits
 from tosaic.tosa import Edges, Pair
 
 
@@ -35,15 +34,17 @@ class Window:
         """TOSA's windows must end on the edge: trims the padding, and then the input, to suit."""
         pad, stride = list(self.pad), list(self.stride)
         for i, count in enumerate(self.counts(x.shape, kernel)):
-            reach = (count - 1) * stride[i] + self.span(i, kernel[i]) - pad[2 * i]
-            pad[2 * i + 1] = max(reach - x.shape[1 + i], 0)
-            x = sliced(x, 1 + i, 0, min(reach, x.shape[1 + i]))
+            end = (count - 1) * stride[i] + self.span(i, kernel[i]) - pad[2 * i]
+            pad[2 * i + 1] = max(end - x.shape[1 + i], 0)
+            x = sliced(x, 1 + i, 0, min(end, x.shape[1 + i]))
             stride[i] = stride[i] if count > 1 else 1
         edges = (pad[0], pad[1], pad[2], pad[3])
         return x, Window((stride[0], stride[1]), edges, self.dilation)
 
 
 POINTWISE = Window()
+_MOST_SIDE = 1 << 16
+"""An image stays within 16-bit sizes where it can, so that no back end has to split it."""
 
 
 def fold_width(weight: Tensor, window: Window, width: int, pixels: int) -> tuple[Tensor, Window]:
@@ -71,9 +72,9 @@ def fold_width(weight: Tensor, window: Window, width: int, pixels: int) -> tuple
 
 
 def as_image(shape: Shape) -> Shape:
-    """An NHWC shape for rows of channels. The NPU has no batch, and works on pairs of columns."""
+    """An NHWC shape for rows of channels. It has no batch, and as many columns as it can keep."""
     *rows, depth = (1, *shape)
     count, width = math.prod(rows), next((n for n in reversed(rows) if n > 1), 1)
-    if max(width, count // width) > limits.MAX_SIDE:
-        width = max(n for n in range(1, limits.MAX_SIDE + 1) if count % n == 0)
+    if max(width, count // width) > _MOST_SIDE:
+        width = max(n for n in range(1, _MOST_SIDE + 1) if count % n == 0)
     return (1, count // width, width, depth)

@@ -1,45 +1,61 @@
-"""State that adds to itself is kept at 16 bits."""
+"""Finds state that is computed from itself, in which rounding errors add up from call to call."""
 
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 
-from tosaic.ir import DType, Graph, Node, rebuild
-from tosaic.ir.graph import in_order
-from tosaic.ops import Pointwise, SemanticOp, Where
+from tosaic.ir import DType, Graph, Module, Node, Precision, raise_precision
+from tosaic.ops import Pointwise, Where, preserves_scale
 
 
-def widen_accumulators(graph: Graph, state_count: int) -> Graph:
-    """Marks the element-wise arithmetic on the way from a buffer to its own next value.
+def promote_accumulators(module: Module) -> Module:
+    """Keeps such state, and any element-wise arithmetic that updates it, at 16 bits.
 
-    Each call rounds such a buffer again, so at 8 bits a running mean stalls and a sum drifts.
-    History that only moves is never rounded twice, and stays as it is.
+    At 8 bits a running mean stalls and a sum drifts. History that is only moved or selected is
+    never rounded twice, and stays as it is.
     """
-    looped: set[Node] = set()
-    for i in range(1, state_count + 1):
-        reached = {graph.inputs[-i]}
-        for node in in_order([graph.outputs[-i]], known=_Mixing()):
-            if reached.intersection(node.inputs):
-                reached.add(node)
-        looped |= {node for node in reached if _rounds(node)}
 
-    def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
-        node, marked = node.reading(inputs), node in looped
-        return replace(node, origin=replace(node.origin, wide=True)) if marked else node
+    def promote(graph: Graph) -> Graph:
+        slots = (slot for slot in graph.reads if slot in graph.writes)
+        nodes = (node for slot in slots for node in _accumulating(graph, slot))
+        return raise_precision(graph, dict.fromkeys(nodes, Precision.HIGH))
 
-    return rebuild(graph, visit) if looped else graph
+    return module.map(promote)
 
 
-def _moves(node: Node) -> bool:
-    return isinstance(node.op, SemanticOp) and (
-        node.op.preserves_scale or isinstance(node.op, Where)
-    )
+def _accumulating(graph: Graph, slot: str) -> Iterator[Node]:
+    before, after = graph.state_in[slot], graph.state_out[slot]
+    dependent = _reached(graph, before, lambda node: True)
+    if any(node.inputs and _rounds(node) for node in _behind(after, _selects) & dependent):
+        yield before
+    loop = _behind(after, _is_element_wise) & _reached(graph, before, _is_element_wise)
+    yield from (node for node in loop if node.inputs and _rounds(node))
+
+
+def _reached(graph: Graph, start: Node, through: Callable[[Node], bool]) -> set[Node]:
+    """`start`, and what is computed from it by such nodes alone."""
+    reached = {start}
+    for node in graph.nodes:
+        if through(node) and not reached.isdisjoint(node.inputs):
+            reached.add(node)
+    return reached
+
+
+def _behind(end: Node, through: Callable[[Node], bool]) -> set[Node]:
+    """`end`, and what it is computed from by such nodes alone."""
+    found, waiting = set(), [end]
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += node.inputs if through(node) else ()
+    return found
+
+
+def _selects(node: Node) -> bool:
+    return preserves_scale(node) or isinstance(node.op, Where)
 
 
 def _rounds(node: Node) -> bool:
-    return isinstance(node.op, Pointwise) and node.dtype is DType.FLOAT32 and not _moves(node)
+    return node.dtype is DType.FLOAT32 and not _selects(node)
 
 
-class _Mixing:
-    """Holds every node that neither moves values nor works on each by itself."""
-
-    def __contains__(self, node: object) -> bool:
-        return isinstance(node, Node) and not (_moves(node) or _rounds(node))
+def _is_element_wise(node: Node) -> bool:
+    return _selects(node) or (isinstance(node.op, Pointwise) and _rounds(node))

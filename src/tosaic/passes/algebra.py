@@ -12,7 +12,7 @@ from tosaic.ops import (
     Clamp,
     Concat,
     Constraint,
-    Extreme,
+    Extremum,
     MatMul,
     Mul,
     Permute,
@@ -51,7 +51,7 @@ def fold_constants(m: Match[Op]) -> Node | None:
     return constant(m.op.evaluate(*values), m.node.dtype) if len(values) == len(m.inputs) else None
 
 
-@rewrite(Add, Mul, Extreme)
+@rewrite(Add, Mul, Extremum)
 def put_constant_second(m: Match[Op]) -> Node | None:
     if m.x.value is None or (isinstance(m.op, Add) and m.op.weights[1] < 0):
         return None
@@ -79,7 +79,7 @@ def _unrepeated(x: Node) -> Node:
     return x if value is x.value else constant(value, x.dtype)
 
 
-@rewrite(Add, Mul, Extreme)
+@rewrite(Add, Mul, Extremum)
 def drop_neutral_operand(m: Match[Op]) -> Node | None:
     """Also turns x + x into 2x, since Ethos-U55 has been seen to return x for it."""
     x, y = m.inputs
@@ -90,11 +90,15 @@ def drop_neutral_operand(m: Match[Op]) -> Node | None:
             return mul(x, first)
         case Mul(gain) if scalar(y) == 1 / gain:
             return x
-        case Extreme() if x is y:
+        case Extremum() if x is y:
             return x
-        case Extreme(opcode) if x.dtype is DType.FLOAT32 and (bound := scalar(y)) is not None:
+        case Extremum(opcode=opcode) if (
+            x.dtype is DType.FLOAT32 and (bound := scalar(y)) is not None
+        ):
             return (Clamp(low=bound) if opcode == "MAXIMUM" else Clamp(high=bound))(x)
-        case Extreme(opcode) if x.dtype is DType.BOOL and scalar(y) == (opcode == "MINIMUM"):
+        case Extremum(opcode=opcode) if x.dtype is DType.BOOL and scalar(y) == (
+            opcode == "MINIMUM"
+        ):
             return x
     return None
 

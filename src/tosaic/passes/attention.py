@@ -1,12 +1,12 @@
 """Softmax in context: its masks, the product that follows it in attention, and its expansion."""
 
-from tosaic.ir import DType, Match, Node, constant, rewrite, wide
+from tosaic.ir import DType, Match, Node, constant, high_precision, rewrite
 from tosaic.ops import (
     Add,
     Masked,
     MatMul,
-    Peak,
     Permute,
+    ReduceMax,
     Reshape,
     Softmax,
     Take,
@@ -58,11 +58,9 @@ def _split_mask(x: Node, depth: int = 8) -> tuple[Node, Node] | None:
     return expand(keep, x.shape), x.op(*values)
 
 
-@rewrite(Softmax, Peak)
-def recognise_mask(m: Match[Softmax | Peak]) -> Node | None:
+@rewrite(Softmax, ReduceMax)
+def recognise_mask(m: Match[Softmax | ReduceMax]) -> Node | None:
     """Takes −inf and its stand-ins out of the arithmetic, where they would ruin every scale."""
-    if isinstance(m.op, Peak) and m.op.opcode != "REDUCE_MAX":
-        return None
     split = _split_mask(m.x)
     return m.op(Masked()(*matched(*split))) if split else None
 
@@ -81,13 +79,13 @@ def normalise_after_product(m: Match[MatMul]) -> Node | None:
     if softmax.axis != probabilities.rank - 1 or probabilities.shape[-1] != m.x.shape[-1]:
         return None
     weights = reshape(softmax.weights(probabilities.inputs[0], NEGLIGIBLE_LOGIT), m.x.shape)
-    with wide():
+    with high_precision():
         product = m.op(weights, m.inputs[1])
     return Softmax(2).normalized(product, weights)
 
 
 @rewrite(Softmax)
 def expand_softmax(m: Match[Softmax], floating: bool) -> Node:
-    with wide():
+    with high_precision():
         weights = m.op.weights(m.x, None if floating else NEGLIGIBLE_LOGIT)
     return m.op.normalized(weights, weights)

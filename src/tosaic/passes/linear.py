@@ -1,15 +1,15 @@
 """Linear work merges into convolutions' weights. These rules expect channels to be last."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import permutations
 
 import torch
 from torch import Tensor
 
-from tosaic.ir import DType, Match, Node, Op, located, rewrite
+from tosaic.ir import DType, Match, Node, Op, Precision, derived_from, rewrite
 from tosaic.ops import Add, Clamp, Concat, Constraint, Conv, Mul, Table, Take, concat
 from tosaic.ops.window import Window
-from tosaic.targets.ethos_u import limits
 
 
 def _absorbs(user: Op | None, offset: bool) -> bool:
@@ -32,7 +32,7 @@ def channel_arithmetic_to_convolution(m: Match[Add | Mul]) -> Node | None:
     after = isinstance(x.op, Conv) and m.single_use(x)
     before = all(_absorbs(user, isinstance(m.op, Add)) for user in m.users(m.node))
     # On a few rows, reading each channel's scale would take longer than the arithmetic.
-    alone = y.size == 1 or (m.node.origin.wide and x.size < 16 * depth)
+    alone = y.size == 1 or (m.node.precision is Precision.HIGH and x.size < 16 * depth)
     if alone and not (after or before):
         return None
     values = y.value.flatten().expand(depth)
@@ -51,12 +51,19 @@ def merge_into_previous(m: Match[Conv]) -> Node | None:
         return None
     if second.depthwise:
         weight = first.weight * second.weight
+        scale = _times(first.weight_scale, second.weight.flatten())
     elif not first.depthwise and _cheaper(first, second, first.weight[0].numel()):
-        weight = torch.tensordot(second.weight.flatten(1), first.weight, 1)
+        weight, scale = torch.tensordot(second.weight.flatten(1), first.weight, 1), None
     else:
         return None
-    with located(m.x.origin if second.depthwise else m.node.origin):
-        return replace(first, weight=weight, bias=second.evaluate(first.bias))(*m.x.inputs)
+    with derived_from(m.x if second.depthwise else m.node):
+        bias = second.evaluate(first.bias)
+        return replace(first, weight=weight, bias=bias, weight_scale=scale)(*m.x.inputs)
+
+
+def _times(scale: Tensor | None, gain: Tensor) -> Tensor | None:
+    """The given scales of weights whose output channels are multiplied by `gain`."""
+    return None if scale is None else scale * gain.abs()
 
 
 @rewrite(Conv)
@@ -69,13 +76,18 @@ def merge_into_next(m: Match[Conv]) -> Node | None:
         return None
     gain, offset = (_per_input(second, values) for values in (first.weight, first.bias))
     bias = second.bias + (second.weight * offset).sum((1, 2, 3))
-    return replace(second, weight=second.weight * gain, bias=bias)(*m.x.inputs)
+    by_output = second.depthwise or len(gain.abs().unique()) == 1
+    gains = gain.flatten() if second.depthwise else gain[:1]
+    scale = _times(second.weight_scale, gains) if by_output else None
+    return replace(second, weight=second.weight * gain, bias=bias, weight_scale=scale)(*m.x.inputs)
 
 
 def _moves_zero(affine: Conv, node: Node) -> bool:
     """On a fixed grid, such as that of pixels, 0 may still be the nearest value to true padding."""
     source = node.inputs[0].op
-    coarse = isinstance(source, Constraint) and not node.origin.wide and source.quant
+    coarse = (
+        isinstance(source, Constraint) and node.precision is not Precision.HIGH and source.quant
+    )
     step = coarse.scale if coarse else 0
     return bool((affine.bias.abs() > affine.weight.flatten().abs() * step * 0.501).any())
 
@@ -116,11 +128,10 @@ def compute_only_taken_channels(m: Match[Take]) -> Node | None:
     picks = [r for r in users if isinstance(r, Take) and r.axis == m.x.rank - 1]
     if len(picks) < len(users) or sum(len(pick.indices) for pick in picks) > depth:
         return None
-    if len(picks) > 1 and len(m.op.indices) % 8:  # The NPU computes eight channels at a time.
+    if len(picks) > 1 and len(m.op.indices) % 8:  # NPUs compute eight channels at a time.
         return None
-    rows = list(m.op.indices)
-    with located(m.x.origin):
-        return replace(conv, weight=conv.weight[rows], bias=conv.bias[rows])(*m.x.inputs)
+    with derived_from(m.x):
+        return conv.channels(m.op.indices)(*m.x.inputs)
 
 
 @rewrite(Take)
@@ -138,7 +149,7 @@ def take_before_activation(m: Match[Take]) -> Node | None:
         return None
     if sum(len(r.indices) for r in picks if isinstance(r, Take)) > m.x.shape[-1]:
         return None
-    with located(m.x.origin):
+    with derived_from(m.x):
         return m.x.op(m.op(source))
 
 
@@ -160,12 +171,14 @@ def absorb_joined_sum(m: Match[Conv]) -> Node | None:
                 blocks = list(m.op.weight.split([part.shape[-1] for part in parts], 3))
                 blocks[parts.index(a)] = blocks[parts.index(a)] + p * blocks[i]
                 blocks[i], parts[i] = q * blocks[i], b
-                return replace(m.op, weight=torch.cat(blocks, 3))(concat(parts, -1))
+                return replace(m.op, weight=torch.cat(blocks, 3), weight_scale=None)(
+                    concat(parts, -1)
+                )
     return None
 
 
 @rewrite(Conv)
-def absorb_zero_padding(m: Match[Conv]) -> Node | None:
+def absorb_zero_padding(m: Match[Conv], can_pad: Callable[[int, int], bool]) -> Node | None:
     join = m.x.op
     if not isinstance(join, Concat) or m.op.pointwise or join.axis not in (1, 2):
         return None
@@ -173,7 +186,7 @@ def absorb_zero_padding(m: Match[Conv]) -> Node | None:
     for side, end in ((2 * i, 0), (2 * i + 1, -1)):
         margin, length = parts[end].value, parts[end].shape[join.axis]
         touches = pad[side] + length < m.op.window.span(i, m.op.weight.shape[join.axis])
-        fits = touches and limits.pads(pad[side] + length, m.op.window.dilation[i])
+        fits = touches and can_pad(pad[side] + length, m.op.window.dilation[i])
         if margin is not None and not margin.any() and fits and len(parts) > 1:
             pad[side] += length
             del parts[end]
@@ -192,5 +205,4 @@ RULES = (
     absorb_channel_shuffle,
     *SPLITS,
     absorb_joined_sum,
-    absorb_zero_padding,
 )

@@ -1,4 +1,7 @@
-"""From the semantic vocabulary to TOSA's, and the clean-up that lets Vela fuse what it can."""
+"""From the semantic vocabulary to TOSA's, and the clean-up that helps a back end to fuse."""
+
+from collections.abc import Callable
+from dataclasses import replace
 
 from tosaic import tosa
 from tosaic.ir import (
@@ -10,7 +13,7 @@ from tosaic.ir import (
     Op,
     TensorType,
     constant,
-    located,
+    derived_from,
     rebuild,
     rewrite,
     rewrite_graph,
@@ -18,13 +21,12 @@ from tosaic.ir import (
 )
 from tosaic.ops import Lowering, SemanticOp
 from tosaic.ops.lowering import reshaped
-from tosaic.targets import EthosU
-from tosaic.targets.ethos_u import copies
-from tosaic.targets.ethos_u.unsigned import read_unsigned_cheaply
-from tosaic.targets.ethos_u.vela.workarounds import apply_workarounds
 
 
-def lower(graph: Graph, b: Lowering) -> Graph:
+def lower(
+    graph: Graph, b: Lowering, finish: Callable[[Graph], Graph] = lambda graph: graph
+) -> Graph:
+    """`finish` is the target's own last rewrite. Only the result's ports keep their scales."""
     ports: dict[Node, Node] = {}
 
     def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
@@ -35,27 +37,22 @@ def lower(graph: Graph, b: Lowering) -> Graph:
             return _cast(ports[node], out.dtype)
         if not isinstance(node.op, SemanticOp):
             return node
-        b.shares_input = len(graph.users[node.inputs[0]]) > 1
-        result = node.op.lower(b, out, *inputs)
+        result = replace(b, users=len(graph.users[node.inputs[0]])).lower(node.op, out, *inputs)
         if (result.shape, result.dtype) != (out.shape, out.dtype):
             raise TypeError(f"{node} from {node.origin} was lowered to {result.type}")
         return result.typed(out)
 
     lowered, outputs = rebuild(graph, visit), []
     for node, result in zip(graph.outputs, lowered.outputs, strict=True):
-        with located(node.origin):
+        with derived_from(node):
             stored = b.operand(result, DType.INT16)
             outputs.append(_cast(stored, _port_type(node).dtype) if b.floating else stored)
-    typed = Graph(tuple(ports[x] for x in graph.inputs), tuple(outputs))
+    typed = graph.between((ports[x] for x in graph.inputs), outputs)
     # Ethos-U55 has been seen to give zeros where equal RESCALEs were merged.
     plain = rewrite_graph(
         _without_scales(typed), _CLEAN_UP, share=lambda op: not isinstance(op, tosa.Rescale)
     )
-    if isinstance(b.target, EthosU):
-        plain = read_unsigned_cheaply(plain, b.target)
-        rules = [rule.given(b.target) for rule in copies.RULES]
-        plain = apply_workarounds(rewrite_graph(plain, rules, share=lambda op: False), b.target)
-    return verify(_with_ports_of(typed, _with_own_outputs(plain)), tosa.TosaOp, "lowering")
+    return verify(_with_ports_of(typed, _with_own_outputs(finish(plain))), tosa.TosaOp, "lowering")
 
 
 def _without_scales(graph: Graph) -> Graph:
@@ -89,9 +86,9 @@ def _with_own_outputs(graph: Graph) -> Graph:
     """Each output needs a buffer that an operator writes, even an input, a constant or a repeat."""
     outputs: list[Node] = []
     for y in graph.outputs:
-        with located(y.origin):
+        with derived_from(y):
             outputs.append(tosa.Identity()(y) if not y.inputs or y in outputs else y)
-    return Graph(graph.inputs, tuple(outputs))
+    return graph.between(graph.inputs, outputs)
 
 
 @rewrite(tosa.Reshape, tosa.Transpose, tosa.Slice, tosa.Tile, tosa.Cast)

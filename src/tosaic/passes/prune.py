@@ -5,7 +5,6 @@ What is needed flows backwards as a box: one range for each axis.
 """
 
 import math
-from dataclasses import replace
 
 from tosaic.ir import Graph, Node, Shape, rebuild
 from tosaic.ops import (
@@ -54,8 +53,7 @@ def prune(graph: Graph) -> Graph:
                 first = reads[0][op.axis].start
                 return take(parts[0], op.axis, [op.indices[i] - first for i in box[op.axis]])
             case Conv() if len(box[-1]) < node.shape[-1]:
-                rows = slice(box[-1].start, box[-1].stop)
-                return replace(op, weight=op.weight[rows], bias=op.bias[rows])(*parts)
+                return op.channels(slice(box[-1].start, box[-1].stop))(*parts)
         return op(*parts)
 
     return rebuild(graph, visit)

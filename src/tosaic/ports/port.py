@@ -65,6 +65,16 @@ class Port:
             values = values.round()
         return values.to(self.model_dtype, memory_format=torch.contiguous_format, copy=True)
 
+    def test_value(self, random: np.random.Generator) -> Tensor:
+        """Stored noise. Whole numbers are 0 or 1, which are valid as indices and as masks."""
+        if self.dtype == "float32":
+            return torch.from_numpy(random.standard_normal(self.device_shape, np.float32))
+        if self.model_dtype.is_floating_point or self.model_dtype in (torch.uint8, torch.int8):
+            limits = np.iinfo("int16" if self.dtype == "int32" else self.dtype)
+            stored = random.integers(limits.min, limits.max, self.device_shape, endpoint=True)
+            return torch.from_numpy(np.asarray(stored, self.dtype))
+        return self.encode(random.integers(0, 2, self.shape))
+
     @property
     def model_dtype(self) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, self.torch_dtype.removeprefix("torch."))
@@ -111,7 +121,7 @@ class Port:
 class State:
     """A buffer that the model mutates. It stays on the device, as stored, between calls.
 
-    It is one trailing input of the TOSA graph, and one trailing output of the same type.
+    It is a last input of each graph that reads it, and a last output of each that writes it.
     """
 
     name: str
@@ -126,3 +136,9 @@ class State:
     @property
     def initial_bytes(self) -> bytes:
         return self.initial.numpy().astype(self.dtype).tobytes()
+
+    @property
+    def fill(self) -> int | None:
+        """The byte that the initial value repeats throughout, if there is one."""
+        stored = self.initial_bytes
+        return stored[0] if stored.count(stored[0]) == len(stored) else None

@@ -1,9 +1,16 @@
-"""A compiled model: its ports, how it runs on the host, and its saved form."""
+"""A compiled module as data: its methods and their steps, its memory plan, and its saved form."""
 
-from tosaic.ports.port import Port, State
-from tosaic.program.loading import load
-from tosaic.program.program import Program
+from tosaic.program.executable import Executable, Method
+from tosaic.program.memory import MemoryPlan, plan_memory
 from tosaic.program.signature import Signature
 from tosaic.program.structure import Structure, describe_structure
 
-__all__ = ["Port", "Program", "Signature", "State", "Structure", "describe_structure", "load"]
+__all__ = [
+    "Executable",
+    "MemoryPlan",
+    "Method",
+    "Signature",
+    "Structure",
+    "describe_structure",
+    "plan_memory",
+]

@@ -9,7 +9,7 @@ from typing import Any
 from tosaic.errors import InvalidInput
 from tosaic.files import replace_files
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 _COMPILE_AGAIN = "restore the folder from a copy, or compile the model again"
 

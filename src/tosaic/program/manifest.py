@@ -1,4 +1,7 @@
-"""Each part of a program as entries of the manifest and files beside it, and back."""
+"""An executable as entries of the manifest and files beside it, and back. See docs/formats.md.
+
+Format 2 adds `methods` to format 1, so one reader serves both.
+"""
 
 import json
 from dataclasses import asdict, fields, replace
@@ -7,47 +10,118 @@ from typing import Any
 import numpy as np
 import torch
 
+from tosaic.ir import FORWARD
 from tosaic.ports.camera import Camera
 from tosaic.ports.port import Port, State
+from tosaic.program.executable import Executable, Method
 from tosaic.program.folder import SavedFolder, json_bytes
 from tosaic.program.signature import Signature
+from tosaic.program.steps import DelegateStep, ExecuTorchStep, Step, TosaStep
 from tosaic.program.structure import Structure
 from tosaic.targets import EthosU, Target
 from tosaic.targets.ethos_u.vela.compiler import NpuLayer, NpuProgram, Placement
 
+Entries = dict[str, Any]
 Files = dict[str, bytes]
 
 
-def write_signature(signature: Signature, files: Files) -> dict[str, Any]:
-    for index, state in enumerate(signature.state):
-        files[f"state{index}.bin"] = state.initial_bytes
-    return {
-        "inputs": [asdict(port) for port in signature.inputs],
-        "outputs": [asdict(port) for port in signature.outputs],
-        "state": [_entry(state, "initial") for state in signature.state],
+def write_executable(executable: Executable, files: Files) -> Entries:
+    """A lone `forward` lies at the manifest's top. Other methods' files begin with their names."""
+    entries = _write_target(executable.target, files)
+    entries["state"] = [_entry(state, "initial") for state in executable.state]
+    files |= {f"state{i}.bin": state.initial_bytes for i, state in enumerate(executable.state)}
+    files |= {"model.pte": executable.pte} if executable.pte else {}
+    if list(executable.methods) == [FORWARD]:
+        return entries | _write_method(executable.methods[FORWARD], "", files)
+    methods = executable.methods.items()
+    return entries | {"methods": {n: _write_method(x, f"{n}.", files) for n, x in methods}}
+
+
+def read_executable(saved: SavedFolder) -> Executable:
+    entries = saved.manifest
+    state = tuple(_read_state(saved, i, entry) for i, entry in enumerate(entries["state"]))
+    if "methods" in entries:
+        methods = {n: _read_method(saved, f"{n}.", x) for n, x in entries["methods"].items()}
+    else:
+        slots = dict.fromkeys(("reads", "writes"), tuple(slot.name for slot in state))
+        methods = {FORWARD: _read_method(saved, "", slots | entries)}
+    pte = saved.read("model.pte") if "model.pte" in saved else None
+    return Executable(_read_target(saved), methods, state, pte)
+
+
+def _write_method(method: Method, prefix: str, files: Files) -> Entries:
+    signature = method.signature
+    entries: Entries = {
+        "inputs": _write_ports(signature.inputs),
+        "outputs": _write_ports(signature.outputs),
         "structure": signature.structure.outline,
+        "reads": signature.reads,
+        "writes": signature.writes,
     }
+    if step := method.only_step:
+        files[f"{prefix}model.tosa"] = step.tosa
+        return entries | _write_npu(step.npu, prefix, files)
+    steps = [_write_step(step, f"{prefix}step{i}", files) for i, step in enumerate(method.steps)]
+    return entries | {"steps": steps, "results": method.results}
 
 
-def read_port(entry: dict[str, Any]) -> Port:
-    return replace(Port(**_tupled(entry)), camera=entry["camera"] and Camera(**entry["camera"]))
+def _read_method(saved: SavedFolder, prefix: str, entries: Entries) -> Method:
+    signature = Signature(
+        _read_ports(entries["inputs"]),
+        _read_ports(entries["outputs"]),
+        Structure(entries["structure"]),
+        tuple(entries["reads"]),
+        tuple(entries["writes"]),
+    )
+    if "steps" not in entries:
+        tosa = saved.read(f"{prefix}model.tosa")
+        return Method.whole(signature, tosa, _read_npu(saved, prefix, entries))
+    steps = (_read_step(saved, f"{prefix}step{i}", x) for i, x in enumerate(entries["steps"]))
+    return Method(signature, tuple(steps), tuple(entries["results"]))
 
 
-def read_signature(saved: SavedFolder) -> Signature:
-    def state(index: int, entry: dict[str, Any]) -> State:
-        initial = torch.tensor(np.frombuffer(saved.read(f"state{index}.bin"), entry["dtype"]))
-        return State(**_tupled(entry), initial=initial.reshape(entry["device_shape"]))
+def _write_step(step: Step, name: str, files: Files) -> Entries:
+    entries: Entries = {"inputs": step.inputs, "outputs": step.outputs}
+    if isinstance(step, ExecuTorchStep):
+        files["host.pte"] = step.pte
+    if isinstance(step, TosaStep):
+        files[f"{name}.tosa"] = step.tosa
+    if isinstance(step, DelegateStep):
+        entries["input_ports"] = _write_ports(step.input_ports)
+        entries["output_ports"] = _write_ports(step.output_ports)
+    return entries
 
-    return Signature(
-        tuple(map(read_port, saved.manifest["inputs"])),
-        tuple(map(read_port, saved.manifest["outputs"])),
-        tuple(state(index, entry) for index, entry in enumerate(saved.manifest["state"])),
-        Structure(saved.manifest["structure"]),
+
+def _read_step(saved: SavedFolder, name: str, entries: Entries) -> Step:
+    inputs, outputs = tuple(entries["inputs"]), tuple(entries["outputs"])
+    if "input_ports" not in entries:
+        return ExecuTorchStep(inputs, outputs, saved.read("host.pte"), name)
+    return DelegateStep(
+        inputs,
+        outputs,
+        saved.read(f"{name}.tosa"),
+        input_ports=_read_ports(entries["input_ports"]),
+        output_ports=_read_ports(entries["output_ports"]),
     )
 
 
-def write_target(target: Target, files: Files) -> dict[str, Any]:
-    entries: dict[str, Any] = {"target": target.name, "floating": target.floating}
+def _write_ports(ports: tuple[Port, ...]) -> list[Entries]:
+    return [asdict(port) for port in ports]
+
+
+def _read_ports(entries: list[Entries]) -> tuple[Port, ...]:
+    return tuple(
+        replace(Port(**_tupled(x)), camera=x["camera"] and Camera(**x["camera"])) for x in entries
+    )
+
+
+def _read_state(saved: SavedFolder, index: int, entry: Entries) -> State:
+    initial = torch.tensor(np.frombuffer(saved.read(f"state{index}.bin"), entry["dtype"]))
+    return State(**_tupled(entry), initial=initial.reshape(entry["device_shape"]))
+
+
+def _write_target(target: Target, files: Files) -> Entries:
+    entries: Entries = {"target": target.name, "floating": target.floating}
     if isinstance(target, EthosU):
         entries |= {"system_config": target.system_config, "memory_mode": target.memory_mode}
         if target.config is not None:
@@ -55,7 +129,7 @@ def write_target(target: Target, files: Files) -> dict[str, Any]:
     return entries
 
 
-def read_target(saved: SavedFolder) -> Target:
+def _read_target(saved: SavedFolder) -> Target:
     entries = saved.manifest
     if "system_config" not in entries:
         return Target(entries["target"], entries["floating"])
@@ -65,30 +139,38 @@ def read_target(saved: SavedFolder) -> Target:
     return EthosU(entries["target"], entries["system_config"], entries["memory_mode"], config)
 
 
-def write_npu(npu: NpuProgram, files: Files) -> dict[str, Any]:
-    files["commands.bin"], files["weights.bin"] = npu.command_stream, npu.weights
-    files["npu_layers.json"] = json_bytes([_entry(layer) for layer in npu.layers])
-    return _entry(npu, "command_stream", "weights", "layers") | {
+def _write_npu(npu: NpuProgram | None, prefix: str, files: Files) -> Entries:
+    """All of a program's command streams read one file of weights."""
+    if npu is None:
+        return {}
+    if files.setdefault("weights.bin", npu.weights) != npu.weights:
+        raise ValueError("the program's command streams have not been linked")
+    files[f"{prefix}commands.bin"] = npu.command_stream
+    files[f"{prefix}npu_layers.json"] = json_bytes([_entry(layer) for layer in npu.layers])
+    places = {
         "inputs": [place and _entry(place) for place in npu.inputs],
         "outputs": [_entry(place) for place in npu.outputs],
     }
+    return {"npu": _entry(npu, "command_stream", "weights", "layers") | places}
 
 
-def read_npu(saved: SavedFolder) -> NpuProgram:
-    entries = saved.manifest["npu"]
+def _read_npu(saved: SavedFolder, prefix: str, entries: Entries) -> NpuProgram | None:
+    if (npu := entries.get("npu")) is None:
+        return None
+    layers = json.loads(saved.read(f"{prefix}npu_layers.json"))
     rebuilt = {
-        "command_stream": saved.read("commands.bin"),
+        "command_stream": saved.read(f"{prefix}commands.bin"),
         "weights": saved.read("weights.bin"),
-        "inputs": tuple(place and Placement(**place) for place in entries["inputs"]),
-        "outputs": tuple(Placement(**place) for place in entries["outputs"]),
-        "layers": tuple(NpuLayer(**x) for x in json.loads(saved.read("npu_layers.json"))),
+        "inputs": tuple(place and Placement(**place) for place in npu["inputs"]),
+        "outputs": tuple(Placement(**place) for place in npu["outputs"]),
+        "layers": tuple(NpuLayer(**layer) for layer in layers),
     }
-    return NpuProgram(**entries | rebuilt)
+    return NpuProgram(**npu | rebuilt)
 
 
-def _entry(record: Any, *omitted: str) -> dict[str, Any]:
+def _entry(record: Any, *omitted: str) -> Entries:
     return {f.name: getattr(record, f.name) for f in fields(record) if f.name not in omitted}
 
 
-def _tupled(entry: dict[str, Any]) -> dict[str, Any]:
+def _tupled(entry: Entries) -> Entries:
     return {key: tuple(x) if isinstance(x, list) else x for key, x in entry.items()}

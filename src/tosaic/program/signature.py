@@ -1,4 +1,4 @@
-"""What a program takes and returns, and how a call's arguments find their ports."""
+"""What a method takes and returns, and how a call's arguments find their ports."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,18 +10,18 @@ from torch import Tensor
 from torch.utils._pytree import KeyPath, MappingKey, keystr, tree_leaves_with_path
 
 from tosaic.errors import InvalidInput
-from tosaic.ports.port import Port, State
+from tosaic.ports.port import Port
 from tosaic.program.structure import Structure
 
 
 @dataclass(frozen=True)
 class Signature:
-    """The TOSA graph's inputs are `inputs` and then `state`; its outputs, `outputs` and `state`."""
-
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    state: tuple[State, ...]
     structure: Structure
+    reads: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
+    """The slots of state, which follow the inputs and the outputs."""
 
     def encode(self, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Tensor]:
         """The stored value of each input port. Arguments that are not tensors were compiled in."""
@@ -35,9 +35,9 @@ class Signature:
 
         values: dict[Port, Any] = {}
         for path, value in by_name:
-            port = next((p for p in free if _words(p.name) == _words(keystr(path))), None)
+            port = next((p for p in free if words(p.name) == words(keystr(path))), None)
             if port is None:
-                name = "_".join(_words(keystr(path)))
+                name = "_".join(words(keystr(path)))
                 raise InvalidInput(f"the program has no input named {name}", usage)
             if port.index < len(arguments):
                 raise InvalidInput(f"input {port.name} is given twice", usage)
@@ -61,7 +61,7 @@ def _tensors(tree: Any) -> Iterator[tuple[KeyPath, Any]]:
             yield path, leaf
 
 
-def _words(name: str) -> list[str]:
+def words(name: str) -> list[str]:
     """The same for "batch['Image'][0]" and for "batch_image_0", as torch.export names it."""
     return re.findall(r"[^\W_]+", name.lower())
 
@@ -70,8 +70,8 @@ def _port_for_key(path: KeyPath, free: Sequence[Port]) -> Port | None:
     """A dict may list its keys in another order than the example's did."""
     if not any(isinstance(step, MappingKey) for step in path):
         return None
-    key = _words(keystr(path))
-    matches = [port for port in free if _words(port.name)[-len(key) :] == key]
+    key = words(keystr(path))
+    matches = [port for port in free if words(port.name)[-len(key) :] == key]
     # "batch_mask" rather than "batch_attention_mask"; among equals, the earliest argument.
-    sibling = [port for port in matches if _words(port.name)[:1] == _words(free[0].name)[:1]]
+    sibling = [port for port in matches if words(port.name)[:1] == words(free[0].name)[:1]]
     return min(sibling or matches, key=lambda port: len(port.name), default=None)

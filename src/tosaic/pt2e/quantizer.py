@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -15,6 +14,7 @@ from tosaic.importers.torch.origins import origin_of
 from tosaic.ir import Origin
 from tosaic.pt2e.placement import LAYERS, PRODUCTS, TRANSPOSED, Placement, name_of
 from tosaic.pt2e.specs import Scheme
+from tosaic.quantize.overrides import by_name, matching
 
 _SAMPLES_KEPT = 64
 
@@ -36,8 +36,8 @@ class Quantizer(torchao.Quantizer):  # type: ignore[misc]
             choose("precision", precision, ["int8", "int16"]), qat
         )
         self._ports: Scheme | None = None
-        self._overrides: dict[str | type, Scheme | None] = {
-            module: Scheme(choose("precision", chosen, ["int8", "int16", "int4"]), qat)
+        self._overrides: dict[str, Scheme | None] = {
+            by_name(module): Scheme(choose("precision", chosen, ["int8", "int16", "int4"]), qat)
             for module, chosen in (overrides or {}).items()
         }
 
@@ -88,12 +88,8 @@ class Quantizer(torchao.Quantizer):  # type: ignore[misc]
         """That of the innermost module which has an override."""
         if self._ports and (node.op == "placeholder" or any(n.op == "output" for n in node.users)):
             return self._ports
-        for path, kind in reversed(origin_of(node, Origin()).modules):
-            for key, scheme in reversed(self._overrides.items()):
-                name = key if isinstance(key, str) else key.__name__
-                if name == kind or fnmatchcase(path, name):
-                    return scheme
-        return self._default
+        keys = matching(self._overrides, origin_of(node, Origin()))
+        return self._overrides[keys[-1]] if keys else self._default
 
 
 def _annotation(node: fx.Node) -> torchao.QuantizationAnnotation:

@@ -1,31 +1,34 @@
-"""Post-training quantisation: measure the float graph, decide a recipe, and apply it.
+"""Post-training quantisation: measure the float module, decide a recipe, and apply it.
 
-calibrate → Statistics → Planner.plan → Recipe → apply → a typed graph
+Calibrator → Statistics → Planner.plan → Recipe → apply → a typed module
 """
 
 from tosaic.quantize.application import Applied, apply
+from tosaic.quantize.costs import CostModel, Width
 from tosaic.quantize.diagnosis import Diagnosis, Finding, diagnose
-from tosaic.quantize.given import apply_given_scales
-from tosaic.quantize.given_weights import arrives_quantised, keep_weight_scales
+from tosaic.quantize.given import apply_given_scales, arrives_quantised, drop_unstorable_scales
+from tosaic.quantize.migration import migrated
 from tosaic.quantize.planning import Plan, Planner
 from tosaic.quantize.recipe import Recipe
 from tosaic.quantize.settings import Settings
-from tosaic.quantize.statistics import Sample, Statistics, calibrate
+from tosaic.quantize.statistics import Calibrator, Statistics
 
 __all__ = [
     "Applied",
+    "Calibrator",
+    "CostModel",
     "Diagnosis",
     "Finding",
     "Plan",
     "Planner",
     "Recipe",
-    "Sample",
     "Settings",
     "Statistics",
+    "Width",
     "apply",
     "apply_given_scales",
     "arrives_quantised",
-    "calibrate",
     "diagnose",
-    "keep_weight_scales",
+    "drop_unstorable_scales",
+    "migrated",
 ]

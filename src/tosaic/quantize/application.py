@@ -1,4 +1,4 @@
-"""A recipe, applied to the float graph: every node gets its type, and every weight its step."""
+"""A recipe, applied to the float graph: every node gets its type, and every weight its scale."""
 
 from dataclasses import dataclass, replace
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tosaic.errors import InvalidInput
-from tosaic.ir import DType, Graph, Node, Quant, TensorType, constant, rebuild
+from tosaic.ir import DType, Graph, Module, Node, Quant, TensorType, constant, rebuild
 from tosaic.ops import (
     Add,
     Concat,
@@ -18,12 +18,13 @@ from tosaic.ops import (
     Reshape,
     Table,
     Take,
+    preserves_scale,
 )
 from tosaic.quantize.channels import FIXED, find_channels
-from tosaic.quantize.groups import is_real, preserves_scale, real_operands
-from tosaic.quantize.recipe import Recipe, Weights, names, same_weights
+from tosaic.quantize.groups import is_real, real_operands
+from tosaic.quantize.recipe import Recipe, Weights, names, same_bias, same_weights
 from tosaic.quantize.sensitivity import along_inputs, convolutions
-from tosaic.quantize.weights import Rows, nudged, rounded
+from tosaic.quantize.weights import Rows, rounded, with_deltas
 from tosaic.quantize.widths import is_only_summed
 
 
@@ -40,18 +41,21 @@ class _Relabel(Pointwise):
 
 @dataclass(frozen=True)
 class Applied:
-    graph: Graph
+    module: Module
     nodes: dict[Node, Node]
     """What became of each node of the float graph."""
 
 
-def apply(graph: Graph, recipe: Recipe) -> Applied:
-    name, uses = names(graph), convolutions(graph)
-    _check_fit(graph, recipe, name, uses)
+def apply(module: Module, recipe: Recipe) -> Applied:
+    graph = module.graph
+    name, uses = names(module), convolutions(graph)
+    _check_match(graph, recipe, name, uses)
     plans = {conv: recipe.weights[name[nodes[0]]] for conv, nodes in uses.items()}
-    gains = _gains(graph, {uses[conv][0]: plan for conv, plan in plans.items()})
+    equalization = _equalization(graph, {uses[conv][0]: plan for conv, plan in plans.items()})
     parts = {
-        conv: _quantised(conv, plans[conv], gains.get(node.inputs[0]), gains.get(node))
+        conv: _quantised(
+            conv, plans[conv], equalization.get(node.inputs[0]), equalization.get(node)
+        )
         for conv, (node, *_) in uses.items()
     }
     types: dict[Node, TensorType] = {}
@@ -70,50 +74,52 @@ def apply(graph: Graph, recipe: Recipe) -> Applied:
         types[node] = recipe.tensors.get(name[node]) or types[operands[0]]
         stored, shift = _storable(types[node])
         if not _may_shift(node, shift, [_storable(types[x])[1] for x in operands]):
-            raise _misfit(f"it gives {name[node]} a zero point that the operator cannot have")
+            raise _mismatch(f"it gives {name[node]} a zero point that the operator cannot have")
         if stored.dtype is DType.INT32 and not is_only_summed(node, graph):
-            raise _misfit(f"it gives {name[node]} 32 bits")
+            raise _mismatch(f"it gives {name[node]} 32 bits")
         if isinstance(node.op, Conv) and node.op in parts:
             return _convolved(parts[node.op], inputs[0], stored.shaped(node.shape), shift)
-        op = _lowered_by(node.op, shift) if shift and isinstance(node.op, Table) else node.op
-        return Node(op, inputs, stored.shaped(node.shape), node.origin)
+        op = _shifted(node.op, shift) if shift and isinstance(node.op, Table) else node.op
+        return replace(node, op=op, inputs=inputs, type=stored.shaped(node.shape))
 
     typed, outputs = rebuild(graph, visit), []
     for i, (node, y) in enumerate(zip(graph.outputs, typed.outputs, strict=True)):
         shift = _storable(types[node])[1] if node in types else 0
         if port := recipe.outputs.get(str(i)):
             if shift or _storable(port)[1]:
-                raise _misfit(f"it gives output {i} a zero point that it cannot have")
+                raise _mismatch(f"it gives output {i} a zero point that it cannot have")
             y = Node(Constraint(), (y,), port.shaped(y.shape), y.origin)
         outputs.append(
             Node(_Relabel(), (y,), types[node].shaped(y.shape), y.origin) if shift else y
         )
-    return Applied(Graph(typed.inputs, tuple(outputs)), nodes)
+    return Applied(module.with_graph(typed.between(typed.inputs, outputs)), nodes)
 
 
-def _check_fit(
+def _check_match(
     graph: Graph, recipe: Recipe, name: dict[Node, str], uses: dict[Conv, list[Node]]
 ) -> None:
     shapes = tuple(x.shape for x in graph.inputs)
     if shapes != recipe.input_shapes:
-        raise _misfit(f"it is for inputs of {list(map(list, recipe.input_shapes))}")
+        raise _mismatch(f"it is for inputs of {list(map(list, recipe.input_shapes))}")
     for node in filter(is_real, graph.nodes):
         if name[node] not in recipe.tensors and not (preserves_scale(node) and real_operands(node)):
-            raise _misfit(f"it has no scale for {name[node]}")
+            raise _mismatch(f"it has no scale for {name[node]}")
     for stray in sorted(recipe.tensors.keys() - set(name.values()))[:1]:
-        raise _misfit(f"it has a scale for {stray}, which the model lacks")
+        raise _mismatch(f"it has a scale for {stray}, which the model lacks")
     for conv, (node, *_) in uses.items():
         plan = recipe.weights.get(name[node])
         if not (plan and same_weights(conv, plan.fingerprint)):
-            raise _misfit(f"{node.origin} has other weights than it was made for")
-        if len(plan.gains) not in (0, len(conv.weight)) or len(plan.input_means) not in (
+            raise _mismatch(f"{node.origin} has other weights than it was made for")
+        if plan.bias_fingerprint and not same_bias(conv, plan.bias_fingerprint):
+            raise _mismatch(f"{node.origin} has another bias than it was made for")
+        if len(plan.equalization) not in (0, len(conv.weight)) or len(plan.input_means) not in (
             0,
             node.inputs[0].shape[-1],
         ):
-            raise _misfit(f"it gives {name[node]} the wrong number of channels")
+            raise _mismatch(f"it gives {name[node]} the wrong number of channels")
 
 
-def _misfit(reason: str) -> InvalidInput:
+def _mismatch(reason: str) -> InvalidInput:
     return InvalidInput(
         f"the recipe does not fit this model: {reason}",
         "use it with the model and the release of tosaic that made it, "
@@ -121,21 +127,25 @@ def _misfit(reason: str) -> InvalidInput:
     )
 
 
-def _gains(graph: Graph, plans: dict[Node, Weights]) -> dict[Node, Tensor]:
-    """Follows each layer's gains to their users, so that no recipe can change the function."""
-    given = {node: torch.tensor(plan.gains) for node, plan in plans.items() if plan.gains}
+def _equalization(graph: Graph, plans: dict[Node, Weights]) -> dict[Node, Tensor]:
+    """Follows the equalisation scales to their users, so that no recipe changes the function."""
+    given = {
+        node: torch.tensor(plan.equalization) for node, plan in plans.items() if plan.equalization
+    }
     if not given:
         return {}
     channels = find_channels(graph)
-    gains = torch.ones(channels.count)
+    equalization = torch.ones(channels.count)
     for node in given.keys() & channels.classes.keys():
-        gains[channels.classes[node]] = given[node].float()
-    gains[FIXED] = 1
-    spread = channels.spread(gains)
+        equalization[channels.classes[node]] = given[node].float()
+    equalization[FIXED] = 1
+    spread = channels.spread(equalization)
     for node in plans:
         one = torch.ones(node.shape[-1])
         if not torch.equal(spread.get(node, one), given.get(node, one).float()):
-            raise _misfit(f"its gains for {node.origin} would change what the model computes")
+            raise _mismatch(
+                f"its equalisation scales for {node.origin} would change what the model computes"
+            )
     return spread
 
 
@@ -149,13 +159,13 @@ def _quantised(
     after = torch.ones(len(weight)) if after is None else after
     parts: list[Conv] = []
     for _ in range(2 if plan.bits == 16 else 1):
-        steps = Rows(weight).steps(plan.bits, plan.rms_steps)
-        per_row = steps.clamp(min=1e-30)[:, None, None, None]
-        whole = rounded(weight / per_row, plan.bits, plan.carry)
-        whole = nudged(whole, plan.nudges) if plan.nudges and not parts else whole
+        scales = Rows(weight).scales(plan.bits, plan.rms_steps)
+        per_row = scales.clamp(min=1e-30)[:, None, None, None]
+        whole = rounded(weight / per_row, plan.bits, plan.diffusion)
+        whole = with_deltas(whole, plan.deltas) if plan.deltas and not parts else whole
         weight = torch.addcmul(weight, whole, per_row, value=-1)
         stored = whole.mul_(per_row * after[:, None, None, None])
-        parts.append(replace(conv, weight=stored, bias=0 * after, weight_scale=steps * after))
+        parts.append(replace(conv, weight=stored, bias=0 * after, weight_scale=scales * after))
     # The bias makes good what rounding takes from the average result.
     lost = weight.sum((1, 2))
     lost = lost.flatten() * means if conv.depthwise else (lost * means).sum(1)
@@ -166,8 +176,8 @@ def _convolved(parts: list[Conv], x: Node, out: TensorType, shift: float) -> Nod
     first = replace(parts[0], bias=parts[0].bias - shift) if shift else parts[0]
     if len(parts) == 1:
         return first(x).typed(out)
-    reach = out.scale * (out.dtype.max + 1 + abs(out.zero_point))
-    partial = TensorType(out.shape, DType.INT16, Quant(1.25 * reach / DType.INT16.max))
+    peak = out.scale * (out.dtype.max + 1 + abs(out.zero_point))
+    partial = TensorType(out.shape, DType.INT16, Quant(1.25 * peak / DType.INT16.max))
     return Add()(first(x).typed(partial), parts[1](x).typed(partial)).typed(out)
 
 
@@ -191,6 +201,6 @@ def _may_shift(node: Node, shift: float, operands: list[float]) -> bool:
     return (not shift or can_shift(node)) and all(x == inherited for x in operands)
 
 
-def _lowered_by(table: Table, shift: float) -> Table:
+def _shifted(table: Table, shift: float) -> Table:
     result = Add((1, -1))(table.function.outputs[0], constant([shift]))
     return Table(Graph(table.function.inputs, (result,)))

@@ -1,7 +1,7 @@
-"""Which channels may be multiplied by a gain without changing what the model computes.
+"""Which channels equalisation may scale without changing what the model computes.
 
-A convolution can put any gain on its results, and take any gain off its operand. In between, the
-gain must pass through every operator unchanged, which ties channels into classes.
+A convolution can put any scale on its results, and take any scale off its operand. In between, the
+scale must pass through every operator unchanged, which ties channels into classes.
 """
 
 import math
@@ -17,7 +17,7 @@ from tosaic.ops import (
     Concat,
     Constraint,
     Conv,
-    Extreme,
+    Extremum,
     MaxPool,
     Mul,
     Permute,
@@ -28,10 +28,10 @@ from tosaic.ops import (
     Take,
 )
 from tosaic.quantize.groups import is_real
-from tosaic.quantize.weights import exact_steps
+from tosaic.quantize.weights import exact_scales
 
 FIXED = 0
-"""The class of the channels whose gain must be 1."""
+"""The class of the channels whose scale must be 1."""
 
 
 @dataclass(frozen=True)
@@ -40,21 +40,21 @@ class Channels:
     """For each index of the last axis, in the tensors where not all are FIXED."""
     count: int
 
-    def spread(self, gains: Tensor) -> dict[Node, Tensor]:
-        return {node: gains[classes] for node, classes in self.classes.items()}
+    def spread(self, equalization: Tensor) -> dict[Node, Tensor]:
+        return {node: equalization[classes] for node, classes in self.classes.items()}
 
 
 def find_channels(graph: Graph) -> Channels:
-    tracer = _Tracer()
+    labeller = _Labeller()
     for node in graph.nodes:
-        tracer.visit(node)
-    tracer.fix(*graph.outputs)
-    root = _roots(tracer.count, tracer.ties)
-    classes = {node: root[labels] for node, labels in tracer.labels.items()}
-    return Channels({node: c for node, c in classes.items() if c.any()}, tracer.count)
+        labeller.visit(node)
+    labeller.fix(*graph.outputs)
+    root = _roots(labeller.count, labeller.ties)
+    classes = {node: root[labels] for node, labels in labeller.labels.items()}
+    return Channels({node: c for node, c in classes.items() if c.any()}, labeller.count)
 
 
-class _Tracer:
+class _Labeller:
     """Gives each convolution's results fresh labels, and follows them."""
 
     def __init__(self) -> None:
@@ -68,7 +68,7 @@ class _Tracer:
         if isinstance(node.op, Conv):
             labels = self._convolve(node, node.op)
         elif is_real(node) and node.shape and any(x in self.labels for x in node.inputs):
-            labels = self._carry(node)
+            labels = self._propagate(node)
         if labels is None:
             self.fix(*node.inputs)
         else:
@@ -92,17 +92,17 @@ class _Tracer:
         if first is not node:
             self._tie(first.inputs[0], node.inputs[0])
             return self.labels[first]
-        if not conv.depthwise and exact_steps(conv.weight.flatten(1)) is not None:
+        if not conv.depthwise and exact_scales(conv.weight.flatten(1)) is not None:
             self.fix(*node.inputs)
         self.count += len(conv.weight)
         return torch.arange(self.count - len(conv.weight), self.count)
 
-    def _carry(self, node: Node) -> Tensor | None:
+    def _propagate(self, node: Node) -> Tensor | None:
         op, x, depth, last = node.op, node.inputs[0], node.shape[-1], node.rank - 1
         match op:
             case Take() | Concat() if op.axis == last:
                 return replace(op, axis=0).evaluate(*map(self._of, node.inputs))
-            case Take() | Concat() | Add() | Extreme():
+            case Take() | Concat() | Add() | Extremum():
                 varying = [y for y in node.inputs if y.value is None or y.value.any()]
                 return self._tie(*varying) if all(y.shape[-1] == depth for y in varying) else None
             case Reshape() if depth % x.shape[-1] == 0:
@@ -122,7 +122,7 @@ class _Tracer:
 def _commutes(node: Node) -> bool:
     """Whether a function of one tensor gives g·f(x) for g·x, in each channel."""
     match node.op:
-        case Clamp(low, high):  # A bound other than 0 limits the gains: see `clamp_limit`.
+        case Clamp(low, high):  # A bound other than 0 limits the scales: see `clamp_limit`.
             return low <= 0 <= high
         case Permute(order):
             return order[-1] == node.rank - 1
@@ -132,13 +132,13 @@ def _commutes(node: Node) -> bool:
             return dtype is None
         case Table() as table:
             x = torch.logspace(-6, 6, 25)
-            slopes = table.evaluate(torch.stack([x, -x])) / x
-            return torch.allclose(slopes, slopes[:, :1], rtol=1e-5, atol=0)
+            gradients = table.evaluate(torch.stack([x, -x])) / x
+            return torch.allclose(gradients, gradients[:, :1], rtol=1e-5, atol=0)
     return isinstance(node.op, MaxPool | Resize)
 
 
 def clamp_limit(clamp: Clamp) -> float:
-    """The nearest bound other than 0. A gain turns it into saturation, at bound / gain."""
+    """The nearest bound other than 0. Equalisation by g turns it into saturation, at bound / g."""
     return min(abs(bound) or math.inf for bound in (clamp.low, clamp.high))
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -10,12 +9,11 @@ from torch import Tensor
 from tosaic.ir import DType, Input, Node, evaluate
 from tosaic.quantize.application import Applied
 from tosaic.quantize.groups import is_real
-from tosaic.quantize.hazards import hazards
 from tosaic.quantize.planning import Plan
 from tosaic.quantize.statistics import Statistics
+from tosaic.quantize.warnings import calibration_warnings
 
 _LARGE_SHARE = 0.1
-_POOR_DB = 20.0
 _GOOD_DB = 40.0
 
 
@@ -34,18 +32,6 @@ class Diagnosis:
     warnings: tuple[str, ...] = ()
     modules: dict[str, Finding] = field(default_factory=dict)
     """By the module's path."""
-    notes: tuple[str, ...] = ()
-
-    def all_warnings(self, measured_db: Mapping[str, float]) -> tuple[str, ...]:
-        """Predictions know only of rounding, so a loss that they miss must not pass in silence."""
-        poor = {name: db for name, db in measured_db.items() if db < _POOR_DB}
-        if self.warnings or not poor:
-            return self.warnings
-        name = min(poor, key=poor.__getitem__)
-        return (
-            f"quantisation loses much of {name}, which measures {poor[name]:.1f} dB; "
-            "set min_sqnr_db, or see in the report at which layer the SQNR falls",
-        )
 
 
 def diagnose(statistics: Statistics, plan: Plan, applied: Applied) -> Diagnosis:
@@ -62,14 +48,7 @@ def diagnose(statistics: Statistics, plan: Plan, applied: Applied) -> Diagnosis:
         advice = _advice(max(nodes, key=plan.noise), plan) if matters else ""
         findings[module] = Finding(_precision(nodes, plan), ratios[nodes[-1]], share, advice)
 
-    warnings = list(hazards(statistics, plan))
-    if predicted_db < _POOR_DB:
-        worst = max(statistics.graph.nodes, key=plan.noise)
-        warnings.append(
-            f"quantisation loses much of the model's result, most of all in {worst.origin}; "
-            "set min_sqnr_db, or see the report for each layer's share"
-        )
-    return Diagnosis(tuple(warnings), findings)
+    return Diagnosis(tuple(calibration_warnings(statistics, plan)), findings)
 
 
 def _precision(nodes: list[Node], plan: Plan) -> str:
@@ -118,15 +97,15 @@ def _measure(
         scale, zero, dtype = twin.type.scale, twin.type.zero_point, twin.dtype
         value = (value / scale).round_().clamp_(dtype.min - zero, dtype.max - zero).mul_(scale)
         if node := originals.get(twin):
-            gains, true_zero = plan.gains.get(node, 1.0), plan.types[node].zero_point
+            equalization, true_zero = plan.equalization.get(node, 1.0), plan.types[node].zero_point
             low, high = ((n - true_zero) * scale for n in (dtype.min, dtype.max))
-            want = (expected.pop(node) * gains).clamp_(low, high)
-            error = value.sub(want).add_((zero - true_zero) * scale).div_(gains)
-            ratio = 20 * (want.div_(gains).norm() / error.norm()).log10().item()
+            want = (expected.pop(node) * equalization).clamp_(low, high)
+            error = value.sub(want).add_((zero - true_zero) * scale).div_(equalization)
+            ratio = 20 * (want.div_(equalization).norm() / error.norm()).log10().item()
             ratios[node] = None if math.isnan(ratio) or ratio == -math.inf else ratio
         return value
 
-    sample = statistics.held[-1]
+    sample = statistics.few(1)[0]
     evaluate(statistics.graph, sample, record)
-    evaluate(applied.graph, sample, compare)
+    evaluate(applied.module.graph, sample, compare)
     return ratios

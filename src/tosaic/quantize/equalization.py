@@ -1,8 +1,8 @@
-"""Gains for channels, which let narrow channels use as many of a tensor's steps as wide ones.
+"""Cross-layer equalisation: a scale for each channel, so that small ones use as many bits as large.
 
-The noise of a tensor is its range squared, times its channels' effects. A gain g widens a channel,
-and divides its effect by g². It does the reverse to the weights that read the channel. All gains
-are chosen together, to make the sum of those noises least.
+A tensor's noise is its range squared, times its channels' sensitivities. An equalisation scale g
+multiplies a channel's range by g and divides its sensitivity by g². It does the reverse to the
+weights that read the channel. All the scales are chosen together, to minimise the summed noise.
 """
 
 import math
@@ -22,22 +22,22 @@ from tosaic.quantize.statistics import Observer, Statistics
 _NORM = 8
 """A norm of this order stands for the widest channel. Lower orders equalise less fully."""
 _ROUNDS = 12
-_MAX_GAIN = 32.0
-_DOUBT = 0.2
+_MAX_SCALE = 32.0
+_SMOOTHING = 0.2
 """Few probes may miss a channel, so each gets this much of the average importance as well."""
-_SILENT_REACH = 1.5
-"""A channel that ReLU silenced may yet wake, and reach this many times its RMS before the ReLU."""
+_INACTIVE_PEAK = 1.5
+"""A channel that ReLU kept at 0 is taken to reach this many times its RMS before the ReLU."""
 _WEIGHT_STEPS = 128
 _CLAMP_ROOM = 1.5
 
 
 @dataclass(frozen=True)
 class _Term:
-    """‖reach × g^sign‖² × Σ effect / g^(2 sign), where each pair is (classes, values)."""
+    """‖peak × g^sign‖² × Σ sensitivity / g^(2 sign), where each pair is (classes, values)."""
 
     sign: int
-    reaches: list[tuple[Tensor, Tensor]]
-    effects: list[tuple[Tensor, Tensor]]
+    peaks: list[tuple[Tensor, Tensor]]
+    sensitivities: list[tuple[Tensor, Tensor]]
 
 
 def equalise(
@@ -46,21 +46,21 @@ def equalise(
     channels: Channels,
     wide: Container[Group],
 ) -> dict[Node, Tensor]:
-    """The gains of each tensor that has any."""
+    """The equalization of each tensor that has any."""
     terms = [*_tensor_terms(statistics, sensitivity, channels, wide)]
     terms += _weight_terms(statistics, sensitivity, channels)
     if not terms:
         return {}
     least, most = _limits(statistics, sensitivity, channels)
-    reach, effect = (_Entries(terms, side) for side in ("reaches", "effects"))
+    peak, sensed = (_Entries(terms, side) for side in ("peaks", "sensitivities"))
     logs = torch.zeros(channels.count, dtype=torch.float64)
     for _ in range(_ROUNDS):
-        norms, reach_shares = reach.sums(logs, _NORM, _NORM)
-        totals, effect_shares = effect.sums(logs, 1, -2)
+        norms, peak_shares = peak.sums(logs, _NORM, _NORM)
+        totals, sensitivity_shares = sensed.sums(logs, 1, -2)
         noise = norms ** (2 / _NORM) * totals
         (wider, narrower), (less, more) = (
             side.by_class(noise, shares, channels.count)
-            for side, shares in ((reach, reach_shares), (effect, effect_shares))
+            for side, shares in ((peak, peak_shares), (sensed, sensitivity_shares))
         )
         pull = ((narrower + less + 1e-200) / (wider + more + 1e-200)).log() / (_NORM + 2)
         logs = (logs + pull.clamp(-1, 1)).clamp(least, most)
@@ -101,61 +101,67 @@ def _tensor_terms(
         if not any(node in channels.classes for node in group.members):
             continue
         observers = [statistics.observers[node] for node in group.exits]
-        low, high = min(e.span[0] for e in observers), max(e.span[1] for e in observers)
+        low, high = min(e.range[0] for e in observers), max(e.range[1] for e in observers)
         widest = max(high, -low) or 1.0
         steps = (1 << (16 if group in wide else 8)) * widest / (max(high, 0) - min(low, 0) or 1.0)
-        reaches = [(n, _reach(e)) for n, e in zip(group.exits, observers, strict=True)]
-        effects = []
+        peaks = [(n, _channel_peaks(e)) for n, e in zip(group.exits, observers, strict=True)]
+        sensitivities = []
         for node in group.sources:
             rms = sensitivity.powers[node].sqrt()
-            reaches.append((node, (_SILENT_REACH * rms).clamp(max=widest)))
-            effects.append((node, _doubted(sensitivity.effects[node], rms) / (12 * steps**2)))
-        yield _Term(1, *([_classed(channels, *p) for p in pairs] for pairs in (reaches, effects)))
+            peaks.append((node, (_INACTIVE_PEAK * rms).clamp(max=widest)))
+            sensitivities.append(
+                (node, _smoothed(sensitivity.tensors[node], rms) / (12 * steps**2))
+            )
+        yield _Term(
+            1, *([_classed(channels, *p) for p in pairs] for pairs in (peaks, sensitivities))
+        )
 
 
 def _weight_terms(
     statistics: Statistics, sensitivity: Sensitivity, channels: Channels
 ) -> Iterator[_Term]:
     for conv, (node, *_) in convolutions(statistics.graph).items():
-        classes, effect = channels.classes.get(node.inputs[0]), sensitivity.weights.get(conv)
-        if classes is not None and effect and not conv.depthwise:
+        classes, sensed = channels.classes.get(node.inputs[0]), sensitivity.weights.get(conv)
+        if classes is not None and sensed and not conv.depthwise:
             sizes = conv.weight.abs().amax((1, 2))
             peaks = sizes.amax(1, keepdim=True)
-            reach = (sizes / (peaks + 1e-30)).square().mean(0).sqrt()
-            noise = (peaks.flatten() / _WEIGHT_STEPS).square() @ effect.rows / 12
-            share = _doubted(effect.columns, reach) / (reach.max().square() + 1e-30)
-            yield _Term(-1, [(classes, reach)], [(classes, share * noise)])
+            relative = (sizes / (peaks + 1e-30)).square().mean(0).sqrt()
+            noise = (peaks.flatten() / _WEIGHT_STEPS).square() @ sensed.rows / 12
+            share = _smoothed(sensed.columns, relative) / (relative.max().square() + 1e-30)
+            yield _Term(-1, [(classes, relative)], [(classes, share * noise)])
 
 
 def _classed(channels: Channels, node: Node, values: Tensor) -> tuple[Tensor, Tensor]:
     return channels.classes.get(node, torch.full(values.shape, FIXED)), values
 
 
-def _reach(observer: Observer) -> Tensor:
-    """How far each channel goes: steadier than its maximum, which new samples would pass."""
+def _channel_peaks(observer: Observer) -> Tensor:
+    """Each channel's peak, as a high-order mean, which varies less than a maximum does."""
     order = min(max(math.log2(observer.rows), 2), 16)
     peaks = torch.maximum(observer.highs, -observer.lows).double()
     return peaks.pow(order).mean(0).pow(1 / order).float()
 
 
-def _doubted(effects: Tensor, sizes: Tensor) -> Tensor:
+def _smoothed(sensitivities: Tensor, sizes: Tensor) -> Tensor:
     squares = sizes.square() + 1e-30
-    return effects + _DOUBT * ((effects * squares).mean() / squares).clamp(max=effects.mean())
+    return sensitivities + _SMOOTHING * ((sensitivities * squares).mean() / squares).clamp(
+        max=sensitivities.mean()
+    )
 
 
 def _limits(
     statistics: Statistics, sensitivity: Sensitivity, channels: Channels
 ) -> tuple[Tensor, Tensor]:
     """The logarithms of each class's least and greatest gain."""
-    least = torch.full((channels.count,), 1 / _MAX_GAIN)
-    most = torch.full((channels.count,), _MAX_GAIN)
+    least = torch.full((channels.count,), 1 / _MAX_SCALE)
+    most = torch.full((channels.count,), _MAX_SCALE)
     least[FIXED] = most[FIXED] = 1
     for node, classes in channels.classes.items():
         if isinstance(node.op, Clamp) and (limit := clamp_limit(node.op)) < torch.inf:
             observer = statistics.observers[node]
             peaks = torch.maximum(observer.highs.amax(0), -observer.lows.amin(0))
             if (power := sensitivity.powers.get(node.inputs[0])) is not None:
-                peaks = peaks.maximum(_SILENT_REACH * power.sqrt())
+                peaks = peaks.maximum(_INACTIVE_PEAK * power.sqrt())
             least[classes] = 1
             most.scatter_reduce_(0, classes, (limit / (_CLAMP_ROOM * peaks)).clamp(min=1), "amin")
     return least.double().log(), most.double().log()

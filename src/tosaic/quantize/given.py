@@ -1,13 +1,46 @@
 """Types for a model that arrives with its scales, and so needs no calibration."""
 
-from tosaic.errors import InvalidInput
-from tosaic.ir import DType, Graph, Node, Quant, TensorType, rebuild
-from tosaic.ops import Conv
+import warnings
+from dataclasses import replace
+from functools import cache
+
+from tosaic.errors import InvalidInput, TosaicWarning
+from tosaic.ir import DType, Module, Node, Origin, Quant, TensorType, rebuild
+from tosaic.ops import Conv, FakeQuant
 from tosaic.quantize.groups import Group, find_groups
 
 
-def apply_given_scales(graph: Graph, state_count: int) -> Graph:
-    groups = find_groups(graph, state_count)
+def arrives_quantised(module: Module) -> bool:
+    return any(isinstance(node.op, FakeQuant) for node in module.graph.nodes)
+
+
+def drop_unstorable_scales(module: Module) -> Module:
+    """Weights are stored as symmetric int8, so those that need one are quantised again."""
+
+    @cache
+    def storable(conv: Conv, origin: Origin) -> Conv:
+        assert conv.weight_scale is not None
+        low, high = (conv.weight.flatten(1) / conv.weight_scale[:, None]).nan_to_num(0).aminmax()
+        if DType.INT8.min <= low.round() and high.round() <= DType.INT8.max:
+            return conv
+        warnings.warn(
+            f"the weights of {origin} were quantised with a zero point, and have been "
+            "rounded again without one; quantise weights symmetrically",
+            TosaicWarning,
+            stacklevel=1,
+        )
+        return replace(conv, weight_scale=None)
+
+    def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if isinstance(node.op, Conv) and node.op.weight_scale is not None:
+            return replace(node, op=storable(node.op, node.origin), inputs=inputs)
+        return node.reading(inputs)
+
+    return module.with_graph(rebuild(module.graph, visit))
+
+
+def apply_given_scales(module: Module) -> Module:
+    graph, groups = module.graph, find_groups(module)
     types: dict[Group, TensorType] = {}
 
     def type_of(node: Node, inputs: tuple[Node, ...]) -> TensorType:
@@ -18,8 +51,8 @@ def apply_given_scales(graph: Graph, state_count: int) -> Graph:
             return TensorType((), DType.INT8, Quant(1.0))
         if group.sources == (node,) and isinstance(node.op, Conv) and _averages(node.op):
             x = inputs[0].type  # A step within one operator, such as a resize along one axis.
-            reach = max(x.dtype.max - x.zero_point, x.zero_point - x.dtype.min) * x.scale
-            return TensorType((), DType.INT16, Quant(reach / DType.INT16.max))
+            peak = max(x.dtype.max - x.zero_point, x.zero_point - x.dtype.min) * x.scale
+            return TensorType((), DType.INT16, Quant(peak / DType.INT16.max))
         what = f"a tensor in {node.origin}" if node.inputs else "an input or a mutated buffer"
         raise InvalidInput(
             f"the model is quantised only in part: nothing gives the scale of {what}",
@@ -37,7 +70,7 @@ def apply_given_scales(graph: Graph, state_count: int) -> Graph:
             like = types[groups[node]] = types.get(groups[node]) or type_of(node, inputs)
         return node.reading(inputs).typed(like.shaped(node.shape))
 
-    return rebuild(graph, visit)
+    return module.with_graph(rebuild(graph, visit))
 
 
 def _averages(conv: Conv) -> bool:

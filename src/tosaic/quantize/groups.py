@@ -2,10 +2,11 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TypeVar
 
-from tosaic.ir import DType, Graph, Input, Node, Quant
-from tosaic.ops import Constraint, Resize
+from tosaic.ir import DType, Graph, Input, Module, Node, Quant
+from tosaic.ops import Constraint, Conv, Resize, preserves_scale
 
 T = TypeVar("T", bound=Hashable)
 _Given = tuple[DType | None, Quant | None]
@@ -30,19 +31,14 @@ def is_real(node: Node) -> bool:
     return node.dtype is DType.FLOAT32 and node.value is None
 
 
-def preserves_scale(node: Node) -> bool:
-    return bool(getattr(node.op, "preserves_scale", False))
-
-
 def real_operands(node: Node) -> list[Node]:
     return [x for x in node.inputs if is_real(x)]
 
 
-def find_groups(graph: Graph, state_count: int) -> dict[Node, Group]:
+def find_groups(module: Module) -> dict[Node, Group]:
+    graph, ports = module.graph, {*module.arguments, *module.results}
     given, outputs = _given_types(graph), set(graph.outputs)
-    ports = {*graph.inputs[: len(graph.inputs) - state_count]}
-    ports.update(graph.outputs[: len(graph.outputs) - state_count])
-    ties = ((a, b) for a, b in _ties(graph, state_count) if given.get(a) == given.get(b))
+    ties = ((a, b) for a, b in _ties(module) if given.get(a) == given.get(b))
     groups: dict[Node, Group] = {}
     for members in partition(filter(is_real, graph.nodes), ties):
         inside = set(members)
@@ -77,20 +73,27 @@ def partition(items: Iterable[T], ties: Iterable[tuple[T, T]]) -> list[list[T]]:
             large += small
             owner.update(dict.fromkeys(small, large))
     classes: dict[T, list[T]] = {}
-    for item, fellows in owner.items():
-        classes.setdefault(fellows[0], []).append(item)
+    for item, members in owner.items():
+        classes.setdefault(members[0], []).append(item)
     return list(classes.values())
 
 
-def _ties(graph: Graph, state_count: int) -> Iterator[tuple[Node, Node]]:
+def _ties(module: Module) -> Iterator[tuple[Node, Node]]:
     first_use: dict[Constraint, Node] = {}
-    for node in graph.nodes:
+    for node in module.graph.nodes:
         if isinstance(node.op, Constraint) and node.op.dtype is None:
             yield node, first_use.setdefault(node.op, node)
         if preserves_scale(node):
             yield from ((node, x) for x in node.inputs)
-    for i in range(1, state_count + 1):
-        yield graph.inputs[-i], graph.outputs[-i]
+    for slot in module.state:
+        yield from pairwise([*module.reads(slot), *module.writes(slot)])
+    # With equal scales, a layer that several functions share is stored as the same bytes.
+    first_layer: dict[Conv, Node] = {}
+    for function in module.functions.values():
+        layers = {x.op: x for x in reversed(function.nodes) if isinstance(x.op, Conv)}
+        for conv, node in layers.items():
+            first = first_layer.setdefault(conv, node)
+            yield from ((node, first), (node.inputs[0], first.inputs[0]))
 
 
 def _given_types(graph: Graph) -> dict[Node, _Given]:

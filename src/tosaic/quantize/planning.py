@@ -5,34 +5,38 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tosaic.ir import Node, TensorType
-from tosaic.quantize.bargain import Market
+from tosaic.ops import preserves_scale
+from tosaic.quantize.allocation import Allocator, Trade
 from tosaic.quantize.channels import find_channels
+from tosaic.quantize.costs import CostModel
 from tosaic.quantize.equalization import equalise
-from tosaic.quantize.groups import distinct, preserves_scale, real_operands
-from tosaic.quantize.layers import Layer
+from tosaic.quantize.groups import distinct, real_operands
+from tosaic.quantize.layers import WeightQuantizer
+from tosaic.quantize.overrides import overridden
 from tosaic.quantize.ranges import Ranges
 from tosaic.quantize.recipe import Recipe, Weights, names
 from tosaic.quantize.sensitivity import convolutions, probe
-from tosaic.quantize.settings import Settings, overridden
+from tosaic.quantize.settings import Settings
 from tosaic.quantize.statistics import Statistics
 from tosaic.quantize.tensors import Tensors
 from tosaic.quantize.widths import find_widths
-from tosaic.targets import Target
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
     recipe: Recipe
     types: dict[Node, TensorType]
-    gains: dict[Node, Tensor]
+    equalization: dict[Node, Tensor]
     weights: dict[Node, Weights]
     rounding_noise: dict[Node, float]
     weight_noise: dict[Node, float]
     """Both as predicted shares of the outputs' signal."""
-    widened: frozenset[Node]
+    promoted: frozenset[Node]
     """The nodes that have more bits than they were asked to, or need."""
     port_noise: float
-    wide_ports: int
+    promoted_ports: int
+    promotion: Trade
+    weight_bits: Trade
 
     @property
     def total_noise(self) -> float:
@@ -45,13 +49,17 @@ class Plan:
 class Planner:
     """Holds what is learnt of a model once, so that a search can ask for many plans.
 
-    A thorough one rounds weights with compensation. A cautious one leaves more headroom.
+    A thorough one rounds weights with GPTQ. A cautious one leaves more headroom.
     """
 
     def __init__(
-        self, statistics: Statistics, target: Target, thorough: bool = False, cautious: bool = False
+        self,
+        statistics: Statistics,
+        costs: CostModel,
+        thorough: bool = False,
+        cautious: bool = False,
     ) -> None:
-        self._statistics, self._target = statistics, target
+        self._statistics, self._costs = statistics, costs
         self._sensitivity = probe(statistics, thorough)
         self._channels = find_channels(statistics.graph)
         self._ranges = Ranges(statistics, self._channels, cautious)
@@ -61,44 +69,51 @@ class Planner:
         graph, groups = statistics.graph, distinct(statistics.groups)
         asked = overridden(graph, settings.overrides)
         widths = find_widths(statistics, asked, settings)
-        gains = equalise(statistics, sensitivity, self._channels, widths.wide)
-        tensors = Tensors(statistics, self._ranges, widths, gains)
+        equalization = equalise(statistics, sensitivity, self._channels, widths.wide)
+        tensors = Tensors(statistics, self._ranges, widths, equalization)
         layers = [
-            Layer(conv, uses, sensitivity.weights.get(conv), gains, asked.get(uses[0]))
+            WeightQuantizer(
+                conv, uses, sensitivity.weights.get(conv), equalization, asked.get(uses[0])
+            )
             for conv, uses in convolutions(graph).items()
         ]
         # The rounding of an output may hide noise that matters, as behind a saturated softmax.
         noises = {
-            group: sum(tensors.noise(node, sensitivity.effects[node]) for node in group.sources)
+            group: sum(tensors.noise(node, sensitivity.tensors[node]) for node in group.sources)
             for group in groups
-            if settings.widen_ports or not tensors.only_leaves(group)
+            if settings.promote_ports or not tensors.is_only_output(group)
         }
-        deal = Market(statistics, widths, layers, self._target).deal(noises, settings)
-        tensors.widen(deal.widened, deal.summed)
+        allocation = Allocator(statistics, widths, layers, self._costs).allocate(noises, settings)
+        tensors.promote(allocation.promoted, allocation.int32_products)
 
         weights, weight_noise = {}, {}
         for layer in layers:
-            rounding = 16 if layer in deal.doubled else layer.bits, deal.rms_steps.get(layer)
+            rounding = (
+                16 if layer in allocation.int16_weights else layer.bits,
+                allocation.rms_steps.get(layer),
+            )
             weights[layer.uses[0]] = layer.recipe(*rounding)
             weight_noise[layer.uses[0]] = layer.noise(*rounding)
-        noise = {node: tensors.noise(node, effect) for node, effect in sensitivity.effects.items()}
-        widened = [node for group in deal.widened for node in group.sources]
+        noise = {node: tensors.noise(node, s) for node, s in sensitivity.tensors.items()}
+        promoted = [node for group in allocation.promoted for node in group.sources]
         ports = [group for group in groups if group.is_port]
         return Plan(
             self._recipe(settings, tensors, weights),
             tensors.types,
-            gains,
+            equalization,
             weights,
             noise,
             weight_noise,
-            frozenset([*widened, *deal.summed, *(layer.uses[0] for layer in deal.doubled)]),
+            frozenset([*promoted, *(layer.uses[0] for layer in allocation.int16_weights)]),
             sum(noise[node] for group in ports for node in group.sources),
-            sum(group in deal.widened for group in ports),
+            sum(group in allocation.promoted for group in ports),
+            allocation.promotion,
+            allocation.weight_bits,
         )
 
     def _recipe(self, settings: Settings, tensors: Tensors, weights: dict[Node, Weights]) -> Recipe:
         graph, types = self._statistics.graph, tensors.types
-        name = names(graph)
+        name = names(self._statistics.module)
 
         def inherits(node: Node) -> bool:
             return preserves_scale(node) and [types[x] for x in real_operands(node)[:1]] == [
@@ -106,7 +121,7 @@ class Planner:
             ]
 
         return Recipe(
-            self._target.name,
+            settings.target,
             settings.layout,
             str(settings.precision),
             tuple(x.shape for x in graph.inputs),

@@ -7,13 +7,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from tosaic.ir import DType, Node, Quant, TensorType
-from tosaic.ops import Clamp, Gather, Masked, Table
+from tosaic.ir import DType, Node, Precision, Quant, TensorType
+from tosaic.ops import Clamp, Gather, Masked, Table, preserves_scale
 from tosaic.quantize.channels import Channels
-from tosaic.quantize.groups import Group, is_real, preserves_scale
+from tosaic.quantize.groups import Group, is_real
 from tosaic.quantize.statistics import Statistics
 
-Span = tuple[float, float]
+Range = tuple[float, float]
 EVERYTHING = (-math.inf, math.inf)
 
 _CLIP_COST = 3.0
@@ -22,10 +22,13 @@ _TAIL = 12
 """How many of the largest values show how fast a tail falls away."""
 _MOST_CLIPPED = (5e-4, 5e-3)
 """The share of the values on each side: of most tensors, and of those that only tables read."""
-_JUMPY = 20
+_STEP_RATIO = 20
 _LEAST_KEPT = 0.7
-"""A few huge slopes mean a jump, which would have fine steps at any price. It keeps this reach."""
-_CAUTION = 1.25
+"""A table whose mean squared gradient is this many times its squared mean has a step in it.
+
+Its error would ask for any amount of clipping, so at least this share of the range is kept.
+"""
+_FLOOR_HEADROOM = 1.25
 """Where a floor must hold on every sample, 8-bit ranges are this much wider than is best."""
 _KNOTS = 513
 _HEADROOM = 2.0
@@ -35,53 +38,62 @@ _HEADROOM = 2.0
 class Ranges:
     def __init__(self, statistics: Statistics, channels: Channels, cautious: bool) -> None:
         self._channels = channels
-        self._room = (1 + 0.5 / statistics.count**2) * (_CAUTION if cautious else 1)
+        self._room = (1 + 0.5 / statistics.count**2) * (_FLOOR_HEADROOM if cautious else 1)
         self._graph, self._observers = statistics.graph, statistics.observers
         self._groups = statistics.groups
         self._outputs = set(self._graph.outputs)
         self._masked = {group for x, group in self._groups.items() if isinstance(x.op, Masked)}
         self._curve = cache(self._tabulate)
-        self._grid = cache(self._find_grid)
-        self._possible: dict[Node, Span] = {}
+        self._lattice = cache(self._find_lattice)
+        self._possible: dict[Node, Range] = {}
         for node in self._graph.nodes:
             self._possible[node] = self._bounds(node)
 
     def choose(
-        self, exits: Sequence[Node], dtype: DType, gains: dict[Node, Tensor], off_zero: bool = False
+        self,
+        exits: Sequence[Node],
+        dtype: DType,
+        equalization: dict[Node, Tensor],
+        off_zero: bool = False,
     ) -> TensorType:
         """One type for all of `exits`. With `off_zero`, its range may leave out zero."""
-        spans = [self._useful(node, dtype, gains) for node in exits]
-        low, high = _hull([*spans, *self._required(self._groups[exits[0]])])
-        if gains.keys().isdisjoint(exits) and (grid := self._grid(tuple(exits))):
-            seen = _hull([(0.0, 0.0), *(self._observers[node].span for node in exits)])
-            for span in (_hull([seen, (low, high)]), seen):
-                slack = 1 + 0.1 / dtype.max  # For `_tidy`; the far end is still within a step.
-                if parts := math.floor(grid / covering(span, dtype).scale * slack):
-                    return _starting_at(span[0], grid / parts, dtype)
+        ranges = [self._observed(node, dtype, equalization) for node in exits]
+        low, high = _hull([*ranges, *self._required(self._groups[exits[0]])])
+        if equalization.keys().isdisjoint(exits) and (lattice := self._lattice(tuple(exits))):
+            seen = _hull([(0.0, 0.0), *(self._observers[node].range for node in exits)])
+            for bounds in (_hull([seen, (low, high)]), seen):
+                slack = (
+                    1 + 0.1 / dtype.max
+                )  # For `_rounded_scale`; the far end is still within a step.
+                if parts := math.floor(lattice / covering(bounds, dtype).scale * slack):
+                    return _starting_at(bounds[0], lattice / parts, dtype)
         if off_zero and dtype is DType.INT8 and 1e-3 < (high - low) / (max(high, -low) or 1) < 0.7:
-            return _starting_at(low, _tidy((high - low) / 255), dtype)
+            return _starting_at(low, _rounded_scale((high - low) / 255), dtype)
         return covering((low, high), dtype)
 
     def is_exact(self, group: Group, type: TensorType) -> bool:
-        parts = (self._grid(group.exits) or 0) / type.scale
+        parts = (self._lattice(group.exits) or 0) / type.scale
         return parts > 0.5 and abs(parts - round(parts)) < 1e-6
 
-    def _useful(self, node: Node, dtype: DType, gains: dict[Node, Tensor]) -> Span:
+    def _observed(self, node: Node, dtype: DType, equalization: dict[Node, Tensor]) -> Range:
         observer = self._observers[node]
         if self._groups[node] in self._masked:
             return 0.0, 0.0  # Its extremes are the mask's: see `_required`.
         lows, highs = (
-            x * gains[node] if node in gains else x for x in (observer.lows, observer.highs)
+            x * equalization[node] if node in equalization else x
+            for x in (observer.lows, observer.highs)
         )
-        low, high = (lows.min().item(), highs.max().item()) if node in gains else observer.span
+        low, high = (
+            (lows.min().item(), highs.max().item()) if node in equalization else observer.range
+        )
         if dtype is DType.INT8:
             low, high = self._least_error(node, lows, highs, (low, high))
         else:
             low, high = _HEADROOM * min(low, 0.0), _HEADROOM * max(high, 0.0)
-        span = _within((low, high), self._possible[node])
-        return span if node in gains else _within(span, self._visible(node, dtype))
+        bounds = _within((low, high), self._possible[node])
+        return bounds if node in equalization else _within(bounds, self._unsaturated(node, dtype))
 
-    def _least_error(self, node: Node, lows: Tensor, highs: Tensor, seen: Span) -> Span:
+    def _least_error(self, node: Node, lows: Tensor, highs: Tensor, seen: Range) -> Range:
         observer, width = self._observers[node], seen[1] - seen[0]
         centre = 0.0 if seen[0] <= 0 <= seen[1] else sum(seen) / 2
         count, tables = observer.rows * observer.depth, self._only_tables(node)
@@ -89,11 +101,11 @@ class Ranges:
         read: Callable[[Tensor], Tensor] = torch.clone
         if len(tables) == 1 and tables[0] not in self._channels.classes:
             read, step = tables[0].op.evaluate, width / 255 + 1e-30
-            slopes = (
+            gradients = (
                 read(observer.subsample + step / 2) - read(observer.subsample - step / 2)
             ) / step
-            sharpness = slopes.square().mean().nan_to_num(0, 0).item()
-            jumps = sharpness > _JUMPY * slopes.abs().mean().item() ** 2
+            sharpness = gradients.square().mean().nan_to_num(0, 0).item()
+            jumps = sharpness > _STEP_RATIO * gradients.abs().mean().item() ** 2
         else:
             sharpness, jumps = 1.0, False
         ends = []
@@ -104,12 +116,12 @@ class Ranges:
             widths = width - (top[0] - top).double()
             errors = _clipping(results) + rounding * sharpness * widths.square()
             best = int(errors.nan_to_num(math.inf).argmin())
-            reach = top[best].item()
+            end = top[best].item()
             if jumps:
-                reach = max(reach, _LEAST_KEPT * top[0].item())
+                end = max(end, _LEAST_KEPT * top[0].item())
             if best < _TAIL:
-                reach = max(reach, _extrapolated(top, rounding * width))
-            ends.append(centre + sign * max(reach, 0.0) * self._room)
+                end = max(end, _extrapolated(top, rounding * width))
+            ends.append(centre + sign * max(end, 0.0) * self._room)
         return ends[0], ends[1]
 
     def _only_tables(self, node: Node) -> list[Node]:
@@ -118,41 +130,43 @@ class Ranges:
         only = node not in self._outputs and all(isinstance(r.op, Table) for r in users)
         return users if only else []
 
-    def _required(self, group: Group) -> Iterable[Span]:
+    def _required(self, group: Group) -> Iterable[Range]:
         for node in group.members:
             if isinstance(node.op, Masked):
-                low, high = self._far(node.inputs[1])
+                low, high = self._padded(node.inputs[1])
                 yield low - Masked.MARGIN, high
             elif isinstance(node.op, Gather) and node.inputs[0].value is not None:
                 yield self._possible[node]  # Calibration meets few of an embedding's rows.
 
-    def _far(self, node: Node) -> Span:
-        """More than a tensor is likely ever to span."""
+    def _padded(self, node: Node) -> Range:
+        """A range with headroom, which a tensor is unlikely ever to leave."""
         if node not in self._observers:
             return self._possible[node]
-        low, high = self._observers[node].span
+        low, high = self._observers[node].range
         return _within((_HEADROOM * min(low, 0), _HEADROOM * max(high, 0)), self._possible[node])
 
-    def _bounds(self, node: Node) -> Span:
-        """What a node cannot leave, whatever the model is given."""
+    def _bounds(self, node: Node) -> Range:
+        """The range that a node stays in, whatever the model is given."""
         if node.dtype is DType.BOOL:
             return 0.0, 1.0
         if node.value is not None:
             return float(node.value.min()), float(node.value.max())
         if isinstance(node.op, Table) and node not in self._channels.classes:
             y = self._curve(node)[1]
-            return _within((y.min().item(), y.max().item()), self._resolved(node))
+            return _within((y.min().item(), y.max().item()), self._pole_bound(node))
         if not (is_real(node) and preserves_scale(node)):
             return EVERYTHING
-        span = _hull(self._possible[x] for x in node.inputs if x.dtype is DType.FLOAT32)
-        return _within(span, (node.op.low, node.op.high)) if isinstance(node.op, Clamp) else span
+        bounds = _hull(self._possible[x] for x in node.inputs if x.dtype is DType.FLOAT32)
+        return (
+            _within(bounds, (node.op.low, node.op.high)) if isinstance(node.op, Clamp) else bounds
+        )
 
-    def _resolved(self, table: Node) -> Span:
+    def _pole_bound(self, table: Node) -> Range:
         """Near a pole at zero, a table is no use past what it gives for one step of 16 bits."""
         source = table.inputs[0]
         if source not in self._observers:
             return EVERYTHING
-        low, high = self._far(source)
+        low, high = self._padded(source)
         x = torch.tensor([high, low]) / DType.INT16.max
         near, further = table.op.evaluate(torch.stack([x, 4 * x])[:, x != 0]).abs()
         if len(near) and bool((near > 1.5 * further).all()):
@@ -165,22 +179,22 @@ class Ranges:
         if source not in self._observers:
             return (x := torch.tensor([False, True])), table.op.evaluate(x)
         observer = self._observers[source]
-        met = torch.cat([observer.subsample, torch.tensor(observer.span)])
-        x = torch.cat([torch.linspace(*self._far(source), _KNOTS), met])
+        met = torch.cat([observer.subsample, torch.tensor(observer.range)])
+        x = torch.cat([torch.linspace(*self._padded(source), _KNOTS), met])
         return x, table.op.evaluate(x).nan_to_num(0.0, math.inf, -math.inf)
 
-    def _visible(self, node: Node, dtype: DType) -> Span:
-        """Beyond this, all that read a tensor are tables that have levelled off."""
-        spans = [self._responsive(table, dtype) for table in self._only_tables(node)]
-        return _hull(spans or [EVERYTHING])
+    def _unsaturated(self, node: Node, dtype: DType) -> Range:
+        """The range outside which all of a tensor's users are tables that have levelled off."""
+        ranges = [self._unsaturated_for(table, dtype) for table in self._only_tables(node)]
+        return _hull(ranges or [EVERYTHING])
 
-    def _responsive(self, table: Node, dtype: DType) -> Span:
+    def _unsaturated_for(self, table: Node, dtype: DType) -> Range:
         x, y = self._curve(table)
         y = y.clamp(
-            *self._resolved(table)
+            *self._pole_bound(table)
         )  # Beside a pole's full height, all else would look flat.
         met, y = y[_KNOTS:], y[:_KNOTS]
-        bits = 16 if table.origin.wide else dtype.bits
+        bits = 16 if table.precision is Precision.HIGH else dtype.bits
         tolerance = (met.max() - met.min()) / 2**bits / 3
         above, below = (~((y - end).abs() <= tolerance) for end in (y[0], y[-1]))
         if not (above.any() and below.any()):
@@ -188,16 +202,16 @@ class Ranges:
         first, last = int(above.nonzero()[0]), int(below.nonzero()[-1])
         return x[max(first - 1, 0)].item(), x[min(last + 1, _KNOTS - 1)].item()
 
-    def _find_grid(self, exits: tuple[Node, ...]) -> float | None:
+    def _find_lattice(self, exits: tuple[Node, ...]) -> float | None:
         observers = [self._observers[node] for node in exits]
-        if not _common_step(observers[0].subsample):
+        if not _common_divisor(observers[0].subsample):
             return None
         seen = [x.flatten() for e in observers for x in (e.subsample, e.lows, e.highs)]
-        return _common_step(torch.cat(seen))
+        return _common_divisor(torch.cat(seen))
 
 
-def _common_step(values: Tensor) -> float | None:
-    """The step of which every value is a whole multiple, as in masks, counts and pixels."""
+def _common_divisor(values: Tensor) -> float | None:
+    """The number of which every value is a whole multiple, as in masks, counts and pixels."""
     levels = torch.cat([values, torch.zeros(1)]).unique()
     top = levels.abs().max().item()
     if not top or (top < 1 << 15 and torch.equal(levels, levels.round())):
@@ -227,11 +241,11 @@ def _extrapolated(top: Tensor, budget: float) -> float:
     return math.sqrt(max(squares[-1] + decay * math.log(excess / budget), 0.0))
 
 
-def covering(span: Span, dtype: DType) -> TensorType:
-    """The finest type that holds a span, and zero."""
-    low, high = _hull([span, (0.0, 0.0)])
+def covering(bounds: Range, dtype: DType) -> TensorType:
+    """The finest type that holds a range, and zero."""
+    low, high = _hull([bounds, (0.0, 0.0)])
     scale = (high - low) / 255 if dtype is DType.INT8 else max(high, -low) / dtype.max
-    return _starting_at(low, _tidy(scale or 1 / dtype.max), dtype)
+    return _starting_at(low, _rounded_scale(scale or 1 / dtype.max), dtype)
 
 
 def _starting_at(low: float, scale: float, dtype: DType) -> TensorType:
@@ -240,16 +254,16 @@ def _starting_at(low: float, scale: float, dtype: DType) -> TensorType:
     return TensorType((), dtype, Quant(scale, zero_point if dtype is DType.INT8 else 0))
 
 
-def _tidy(scale: float) -> float:
+def _rounded_scale(scale: float) -> float:
     """Five digits read well, and hide the last bits, which differ between machines."""
     return float(f"{max(scale, 1e-30):.5g}")
 
 
-def _hull(spans: Iterable[Span]) -> Span:
-    lows, highs = zip(*spans, strict=True)
+def _hull(ranges: Iterable[Range]) -> Range:
+    lows, highs = zip(*ranges, strict=True)
     return min(lows), max(highs)
 
 
-def _within(span: Span, bounds: Span) -> Span:
-    low, high = (min(max(end, bounds[0]), bounds[1]) for end in span)
+def _within(bounds: Range, limits: Range) -> Range:
+    low, high = (min(max(end, limits[0]), limits[1]) for end in bounds)
     return low, high

@@ -3,18 +3,20 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import torch
 
 from tosaic.errors import InvalidInput
-from tosaic.ir import DType, Graph, Input, Node, Quant, TensorType
+from tosaic.ir import DType, Input, Module, Node, Op, Quant, TensorType
 from tosaic.ops import Conv
 
-FORMAT = 1
+FORMAT = 2
 _WIDTHS = {"int8": DType.INT8, "int16": DType.INT16, "int32": DType.INT32}
+_KEYS = {"diffusion": "carry", "equalization": "gains", "deltas": "nudges"}
+"""The fields of `Weights` that the file has under other names."""
 
 
 @dataclass(frozen=True)
@@ -22,19 +24,23 @@ class Weights:
     """How one layer's weights are rounded. See docs/formats.md."""
 
     fingerprint: tuple[float, ...]
+    bias_fingerprint: tuple[float, ...] = ()
     bits: int = 8
     rms_steps: float | None = None
-    carry: tuple[float, ...] = (0.0, 0.0)
-    gains: tuple[float, ...] = ()
+    diffusion: tuple[float, ...] = (0.0, 0.0)
+    equalization: tuple[float, ...] = ()
     input_means: tuple[float, ...] = ()
-    nudges: str = ""
+    deltas: str = ""
 
     def __post_init__(self) -> None:
-        positive = [*self.gains, 1 if self.rms_steps is None else self.rms_steps]
-        numbers = [*positive, *self.fingerprint, *self.input_means]
+        positive = [*self.equalization, 1 if self.rms_steps is None else self.rms_steps]
+        numbers = [*positive, *self.fingerprint, *self.bias_fingerprint, *self.input_means]
         if not (all(map(math.isfinite, numbers)) and min(positive) > 0):
             raise ValueError("a number is out of range")
-        if self.bits not in (4, 8, 16) or [abs(share) <= 1 for share in self.carry] != [True] * 2:
+        if (
+            self.bits not in (4, 8, 16)
+            or [abs(share) <= 1 for share in self.diffusion] != [True] * 2
+        ):
             raise ValueError("bits or carry is out of range")
 
 
@@ -49,6 +55,8 @@ class Recipe:
     outputs: dict[str, TensorType]
     """By position, for the outputs whose type is not their tensor's."""
     weights: dict[str, Weights]
+    format: int = FORMAT
+    """That of the file which it was read from, until it has been migrated."""
 
     def to_json(self) -> str:
         """One line for each tensor and each layer, so that two recipes compare well."""
@@ -69,9 +77,16 @@ class Recipe:
                     str(saved["layout"]),
                     str(_WIDTHS[saved["precision"]]),
                     tuple(map(tuple, saved["input_shapes"])),
-                    {name: _read_type(**entry) for name, entry in saved["tensors"].items()},
-                    {name: _read_type(**entry) for name, entry in saved["outputs"].items()},
+                    {
+                        name: _read_type(version, **entry)
+                        for name, entry in saved["tensors"].items()
+                    },
+                    {
+                        name: _read_type(version, **entry)
+                        for name, entry in saved["outputs"].items()
+                    },
                     {name: _read_weights(entry) for name, entry in saved["weights"].items()},
+                    version,
                 )
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise InvalidInput(
@@ -90,42 +105,53 @@ def _section(key: str, entries: dict[str, Any], spell: Callable[[Any], dict[str,
 
 
 def _type_entry(type: TensorType) -> dict[str, Any]:
-    return {"dtype": str(type.dtype), "scale": type.scale, "zero_point": type.zero_point}
+    """An output whose range leaves out zero has a zero point past its type: that is its offset."""
+    zero_point = min(max(type.zero_point, type.dtype.min), type.dtype.max)
+    entry = {"dtype": str(type.dtype), "scale": type.scale, "zero_point": zero_point}
+    return entry | ({"offset": offset} if (offset := type.zero_point - zero_point) else {})
 
 
-def _read_type(dtype: str, scale: float, zero_point: int) -> TensorType:
-    if not (0 < scale < math.inf and isinstance(zero_point, int)):
+def _read_type(
+    version: int, /, dtype: str, scale: float, zero_point: int, offset: int = 0
+) -> TensorType:
+    if not (0 < scale < math.inf and isinstance(zero_point + offset, int)):
         raise ValueError("a scale must be positive, and a zero point whole")
-    if dtype != "int8" and zero_point:
+    if version > 1 and not DType.INT8.min <= zero_point <= DType.INT8.max:  # 1 has no offset.
+        raise ValueError(f"the zero point {zero_point} lies outside {dtype}")
+    if dtype != "int8" and (zero_point or offset):
         raise ValueError("only int8 has a zero point")
-    return TensorType((), _WIDTHS[dtype], Quant(scale, zero_point))
+    return TensorType((), _WIDTHS[dtype], Quant(scale, zero_point + offset))
 
 
 def _weights_entry(weights: Weights) -> dict[str, Any]:
     usual = vars(Weights(()))
-    return {key: x for key, x in vars(weights).items() if key == "bits" or x != usual[key]}
+    given = {name: x for name, x in vars(weights).items() if name == "bits" or x != usual[name]}
+    return {_KEYS.get(name, name): x for name, x in given.items()}
 
 
 def _read_weights(entry: dict[str, Any]) -> Weights:
-    lists: dict[str, Any] = {key: tuple(x) for key, x in entry.items() if isinstance(x, list)}
-    return Weights(**entry | lists)
+    names = {key: name for name, key in _KEYS.items()}
+    values: dict[str, Any] = {
+        names.get(key, key): tuple(x) if isinstance(x, list) else x for key, x in entry.items()
+    }
+    return Weights(**values)
 
 
-def names(graph: Graph) -> dict[Node, str]:
-    """Such as "layer1.0:Add", and "layer1.0:Add#2" for the next of its kind in that module."""
+def names(
+    module: Module, kind: Callable[[Op], str] = lambda op: type(op).__name__
+) -> dict[Node, str]:
+    """Such as "layer1.0:Add", and "layer1.0:Add#2" for the next of its kind in that module.
 
-    def stems() -> Iterator[tuple[Node, str]]:
-        for node in graph.nodes:
-            if isinstance(node.op, Input):
-                yield node, f"{node.op.name}:Input"
-            elif node.value is None:
-                yield node, f"{node.origin.module}:{type(node.op).__name__}"
-
+    Where there are several functions, each name begins with its function's, as in "decode/".
+    """
     counts: Counter[str] = Counter()
     result = {}
-    for node, stem in stems():
-        counts[stem] += 1
-        result[node] = stem if counts[stem] == 1 else f"{stem}#{counts[stem]}"
+    for function, graph in module.functions.items():
+        prefix = f"{function}/" if len(module.functions) > 1 else ""
+        for node in (node for node in graph.nodes if node.value is None):
+            owner = node.op.name if isinstance(node.op, Input) else node.origin.module
+            counts[stem := f"{prefix}{owner}:{kind(node.op)}"] += 1
+            result[node] = stem if counts[stem] == 1 else f"{stem}#{counts[stem]}"
     return result
 
 
@@ -136,7 +162,20 @@ def fingerprint(conv: Conv) -> tuple[float, ...]:
     return tuple(float(f"{x:.5g}") for x in (torch.linalg.vector_norm(conv.weight), *mixed))
 
 
+def bias_fingerprint(conv: Conv) -> tuple[float, ...]:
+    mixed = conv.bias @ torch.arange(len(conv.bias)).cos()
+    return tuple(float(f"{x:.5g}") for x in (conv.bias.norm(), conv.bias.sum(), mixed))
+
+
 def same_weights(conv: Conv, saved: tuple[float, ...]) -> bool:
-    ours = fingerprint(conv)
+    return _agree(fingerprint(conv), saved)
+
+
+def same_bias(conv: Conv, saved: tuple[float, ...]) -> bool:
+    return _agree(bias_fingerprint(conv), saved)
+
+
+def _agree(ours: tuple[float, ...], saved: tuple[float, ...]) -> bool:
+    """To three digits, since the order of a sum differs between machines."""
     gaps = [abs(a - b) for a, b in zip(ours, saved, strict=False)]
     return len(saved) == len(ours) and max(gaps) <= 1e-3 * max(map(abs, ours))

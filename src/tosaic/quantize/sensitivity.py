@@ -1,11 +1,12 @@
 """How much an error in each tensor, and in each layer's weights, matters to the outputs.
 
-A probe sends random signs back from the outputs. The square of the gradient that arrives is, on
-average, the outputs' squared error for a unit of noise there. Each output counts in proportion to
-its own signal, so noise times effect is a noise-to-signal ratio.
+A Hutchinson probe sends random signs back from the outputs. The square of the gradient that arrives
+is, on average, the outputs' squared error for a unit of noise there: the sensitivity. Each output
+counts in proportion to its own signal, so noise times sensitivity is a noise-to-signal ratio.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,33 +15,33 @@ from torch import Tensor
 from tosaic.ir import Graph, Node, evaluate, rebuild
 from tosaic.ops import Constraint, Conv, FakeQuant, Table
 from tosaic.progress import track
-from tosaic.quantize.compensation import MAX_CHANNELS, Compensation
+from tosaic.quantize.gptq import MAX_CHANNELS, Gptq
 from tosaic.quantize.groups import distinct, is_real, real_operands
-from tosaic.quantize.statistics import Sample, Statistics
+from tosaic.quantize.statistics import Statistics
 
 _FEW_PROBES = 4
 _MANY_PROBES = 32
 
 
 @dataclass(frozen=True)
-class WeightEffect:
+class WeightSensitivity:
     rows: Tensor
     """For each output channel, once the bias has taken up the mean error."""
     columns: Tensor
-    """Each input channel's share of it all, less what compensation takes away."""
+    """Each input channel's share of it all, less what GPTQ takes away."""
     correlation: tuple[float, float]
-    """How alike the effects of neighbouring taps are: down the kernel, and across it."""
+    """How alike the gradients of neighbouring taps are: down the kernel, and across it."""
     input_means: Tensor
-    compensation: Compensation | None
+    gptq: Gptq | None
 
 
 @dataclass(frozen=True)
 class Sensitivity:
-    effects: dict[Node, Tensor]
+    tensors: dict[Node, Tensor]
     """For each channel of each tensor that rounds, summed over its positions."""
     powers: dict[Node, Tensor]
     """The mean squares of the same channels."""
-    weights: dict[Conv, WeightEffect]
+    weights: dict[Conv, WeightSensitivity]
 
 
 def convolutions(graph: Graph) -> dict[Conv, list[Node]]:
@@ -66,44 +67,44 @@ def along_inputs(conv: Conv, values: Tensor) -> Tensor:
 
 
 def probe(statistics: Statistics, thorough: bool) -> Sensitivity:
-    """A thorough run sends more probes, and learns how each layer's channels can compensate."""
-    prober, count = _Prober(statistics), _MANY_PROBES if thorough else _FEW_PROBES
+    """A thorough run sends more probes, and gathers what GPTQ needs."""
+    probes, count = _Probes(statistics), _MANY_PROBES if thorough else _FEW_PROBES
     samples = statistics.few(count)
     count = max(len(samples), min(count, 2 * _FEW_PROBES))
     for i in track(range(count), "Probing"):
         number = i % len(samples)
-        prober.send(samples[number], 2 * number // len(samples) if thorough else None)
-    return prober.result(count)
+        probes.send(samples[number], 2 * number // len(samples) if thorough else None)
+    return probes.result(count)
 
 
-class _Prober:
+class _Probes:
     def __init__(self, statistics: Statistics) -> None:
         graph = statistics.graph
         self._generator = torch.Generator().manual_seed(0)
         self._means = {c: _input_means(statistics, uses) for c, uses in convolutions(graph).items()}
-        self._learners = {
+        self._trainable = {
             conv: replace(conv, weight=_leaf(conv.weight), bias=_leaf(conv.bias))
             for conv in self._means
         }
         self._originals: dict[Node, Node] = {}
         self._graph = rebuild(graph, self._differentiable)
-        self._ends = _ends(statistics)
+        self._roots = _roots(statistics)
         self._tabled = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Table)}
         sources = [node for group in distinct(statistics.groups) for node in group.sources]
-        self._effects = {node: torch.zeros(node.shape[-1:] or 1) for node in sources}
-        self._powers = dict(self._effects)
+        self._squares = {node: torch.zeros(node.shape[-1:] or 1) for node in sources}
+        self._powers = dict(self._squares)
         self._peaks = {conv: conv.weight.flatten(1).abs().amax(1).square() for conv in self._means}
         self._sums: dict[Conv, list[Tensor]] = {}
         self._products: dict[Conv, Tensor] = {}
 
     def _differentiable(self, node: Node, inputs: tuple[Node, ...]) -> Node:
-        op = self._learners.get(node.op, node.op) if isinstance(node.op, Conv) else node.op
+        op = self._trainable.get(node.op, node.op) if isinstance(node.op, Conv) else node.op
         op = Constraint(op.dtype, op.quant) if isinstance(op, FakeQuant) else op
-        twin = Node(op, inputs, node.type, node.origin)
+        twin = replace(node, op=op, inputs=inputs)
         self._originals[twin] = node
         return twin
 
-    def send(self, sample: Sample, half: int | None) -> None:
+    def send(self, sample: Sequence[Tensor], half: int | None) -> None:
         values: dict[Node, Tensor] = {}
 
         def watch(twin: Node, value: Tensor) -> Tensor:
@@ -112,43 +113,43 @@ class _Prober:
                 value = value.clone()
             if is_real(node):
                 value = values[node] = value if value.requires_grad else _leaf(value)
-                if node in self._tabled:  # A pole's slope must not spread.
-                    value.register_hook(lambda slope: slope.nan_to_num(0, 0, 0))
+                if node in self._tabled:  # A pole's gradient must not spread.
+                    value.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
             return value
 
         with torch.enable_grad():
             evaluate(self._graph, sample, watch)
-        if not self._ends:
+        if not self._roots:
             return
-        seeds = [self._signs(node) * weight for node, weight in self._ends.items()]
-        wanted = [values[node] for node in self._effects]
-        wanted += [x for conv in self._learners.values() for x in (conv.weight, conv.bias)]
-        ends = [values[node] for node in self._ends]
-        slopes = iter(torch.autograd.grad(ends, wanted, seeds, materialize_grads=True))
-        for node, effect in self._effects.items():
-            value, depth = values[node].detach(), len(effect)
-            slope = next(slopes) * (value != 0)  # Zero is stored exactly.
-            self._effects[node] = effect + slope.reshape(-1, depth).square_().sum(0)
+        seeds = [self._signs(node) * weight for node, weight in self._roots.items()]
+        wanted = [values[node] for node in self._squares]
+        wanted += [x for conv in self._trainable.values() for x in (conv.weight, conv.bias)]
+        roots = [values[node] for node in self._roots]
+        gradients = iter(torch.autograd.grad(roots, wanted, seeds, materialize_grads=True))
+        for node, total in self._squares.items():
+            value, depth = values[node].detach(), len(total)
+            gradient = next(gradients) * (value != 0)  # Zero is stored exactly.
+            self._squares[node] = total + gradient.reshape(-1, depth).square_().sum(0)
             self._powers[node] = self._powers[node] + value.reshape(-1, depth).square().mean(0)
-        for conv in self._learners:
-            self._add_weight_slopes(conv, next(slopes), next(slopes), half)
+        for conv in self._trainable:
+            self._add_weight_gradients(conv, next(gradients), next(gradients), half)
 
     def _signs(self, node: Node) -> Tensor:
         return torch.randint(2, node.shape, generator=self._generator, dtype=torch.float32) * 2 - 1
 
-    def _add_weight_slopes(
-        self, conv: Conv, slope: Tensor, bias_slope: Tensor, half: int | None
+    def _add_weight_gradients(
+        self, conv: Conv, gradient: Tensor, bias_gradient: Tensor, half: int | None
     ) -> None:
         means = along_inputs(conv, self._means[conv])
-        slope = torch.addcmul(slope, bias_slope[:, None, None, None], means, value=-1)
-        squares = slope.square().sum((1, 2))
-        alike = torch.stack([_neighbours(slope, axis) for axis in (1, 2)])
+        gradient = torch.addcmul(gradient, bias_gradient[:, None, None, None], means, value=-1)
+        squares = gradient.square().sum((1, 2))
+        alike = torch.stack([_neighbours(gradient, axis) for axis in (1, 2)])
         sums = [squares.sum(1), self._peaks[conv] @ squares, alike]
         before = self._sums.get(conv, [torch.zeros(())] * 3)
         self._sums[conv] = [a + b for a, b in zip(sums, before, strict=True)]
-        depth = slope.shape[3]
+        depth = gradient.shape[3]
         if half is not None and 1 < depth <= MAX_CHANNELS:
-            rows = (slope * self._peaks[conv].sqrt()[:, None, None, None]).reshape(-1, depth)
+            rows = (gradient * self._peaks[conv].sqrt()[:, None, None, None]).reshape(-1, depth)
             if conv not in self._products:
                 self._products[conv] = torch.zeros(2, depth, depth)
             self._products[conv][half].addmm_(rows.T, rows)
@@ -160,47 +161,49 @@ class _Prober:
             down, across = (alike / (rows.sum() + 1e-30)).clamp(-0.95, 0.95).tolist()
             shares = columns / (columns.sum() + 1e-30)
             products = self._products.pop(conv, None)
-            compensation = None if products is None else Compensation.learn(products)
-            shares = shares * compensation.left if compensation else shares
-            weights[conv] = WeightEffect(
-                rows / count, shares, (down, across), self._means[conv], compensation
+            gptq = None if products is None else Gptq.learn(products)
+            shares = shares * gptq.left if gptq else shares
+            weights[conv] = WeightSensitivity(
+                rows / count, shares, (down, across), self._means[conv], gptq
             )
-        effects, powers = (
+        squares, powers = (
             {node: total.nan_to_num(0, 0, 0) / count for node, total in totals.items()}
-            for totals in (self._effects, self._powers)
+            for totals in (self._squares, self._powers)
         )
-        return Sensitivity(effects, powers, weights)
+        return Sensitivity(squares, powers, weights)
 
 
 def _leaf(x: Tensor) -> Tensor:
     return (x.clone() if x.is_inference() else x.detach()).requires_grad_()
 
 
-def _neighbours(slope: Tensor, axis: int) -> Tensor:
-    """The sum of each slope times the next, as if the last had a next one too."""
-    pairs = slope.shape[axis] - 1
+def _neighbours(gradient: Tensor, axis: int) -> Tensor:
+    """The sum of each gradient times the next, as if the last had a next one too."""
+    pairs = gradient.shape[axis] - 1
     if not pairs:
         return torch.zeros(())
-    return (slope.narrow(axis, 0, pairs) * slope.narrow(axis, 1, pairs)).sum() * (1 + 1 / pairs)
+    return (gradient.narrow(axis, 0, pairs) * gradient.narrow(axis, 1, pairs)).sum() * (
+        1 + 1 / pairs
+    )
 
 
-def _ends(statistics: Statistics) -> dict[Node, float]:
+def _roots(statistics: Statistics) -> dict[Node, float]:
     """Where probes start, each with its weight.
 
-    No slope passes a decision, such as an argmax or a staircase, so what it reads counts as an
+    No gradient passes a decision, such as an argmax or a staircase, so what it reads counts as an
     output too.
     """
     graph = statistics.graph
-    ends = [node for node in graph.outputs if is_real(node)]
+    roots = [node for node in graph.outputs if is_real(node)]
     for node in graph.nodes:
         if not is_real(node) or _is_staircase(node, statistics):
-            ends += real_operands(node)
-    energies = {node: statistics.observers[node].power * node.size for node in ends}
+            roots += real_operands(node)
+    energies = {node: statistics.observers[node].power * node.size for node in roots}
     return {node: energy**-0.5 for node, energy in energies.items() if energy > 1e-30}
 
 
 def _is_staircase(node: Node, statistics: Statistics) -> bool:
     if not (isinstance(node.op, Table) and is_real(node.inputs[0])):
         return False
-    x = torch.linspace(*statistics.observers[node.inputs[0]].span, 64)
+    x = torch.linspace(*statistics.observers[node.inputs[0]].range, 64)
     return bool((node.op.evaluate(x) == node.op.evaluate(x * 1.001)).float().mean() > 0.9)

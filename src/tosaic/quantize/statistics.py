@@ -1,34 +1,34 @@
 """One streamed pass over the samples, in memory that does not grow with their number."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from tosaic.errors import InvalidInput
-from tosaic.ir import Graph, Input, Node, evaluate
+from tosaic.ir import Graph, Input, Module, Node, evaluate
 from tosaic.ops import Clamp, Concat, Constraint
 from tosaic.quantize.groups import Group, distinct, find_groups, real_operands
+from tosaic.quantize.thinning import Thinned
 
-Sample = Sequence[Tensor]
-
-_HELD_SAMPLES = 64
-_HELD_BYTES = 64 << 20
+_KEPT_SAMPLES = 64
+_KEPT_BYTES = 64 << 20
 _TAIL_VALUES = 1 << 15
 """About how many of a tensor's extremes are kept, on each side."""
 _BATCH_VALUES = 1 << 14
 """Small tensors wait until there are this many values, since each reduction has a fixed cost."""
 _SUBSAMPLE = 509
 _RESTARTS = 32
+"""So many calls are also run from the initial state, since a start is unlike the rest."""
 
 
 class Observer:
-    """What one tensor held, by channel: its last axis.
+    """The values that one tensor took, by channel: its last axis.
 
-    Rows are dealt in turn into a fixed number of slots, each of which keeps its extremes. The rare
-    values that decide a range seldom meet in one slot, so the slots hold the tails almost exactly.
+    Rows go in turn into a fixed number of bins, each of which keeps its extremes. The rare
+    values that decide a range seldom meet in one bin, so the bins hold the tails almost exactly.
     """
 
     def __init__(self, node: Node) -> None:
@@ -39,8 +39,9 @@ class Observer:
         self.highs = self.lows = torch.empty(0, self.depth)
         self.subsample = torch.empty(0)
         """A few ordinary values."""
-        self._slots = min(max(_TAIL_VALUES // self.depth, 16), 1024)
+        self._bins = min(max(_TAIL_VALUES // self.depth, 16), 1024)
         self._waiting: list[Tensor] = []
+        self._range: tuple[float, float] | None = None
 
     def add(self, value: Tensor) -> None:
         self._waiting.append(value)
@@ -51,98 +52,114 @@ class Observer:
         if not self._waiting:
             return
         x = torch.stack(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
-        x, slots = x.reshape(-1, self.depth).contiguous(), len(self._waiting) * self._slots // 16
+        x, bins = x.reshape(-1, self.depth).contiguous(), len(self._waiting) * self._bins // 16
         if not self.rows:
             self.subsample = x.flatten()[:: x.numel() // _SUBSAMPLE | 1].clone()
+        self._range = None
         self._waiting, self.rows, self.total = [], self.rows + len(x), self.total + x.sum(0)
         self.energy += torch.dot(x.flatten(), x.flatten()).item()
         self.highs, self.lows = (
-            _dealt(torch.cat([_dealt(x, slots, pick), kept]), self._slots, pick)
+            _binned(torch.cat([_binned(x, bins, pick), kept]), self._bins, pick)
             for kept, pick in ((self.highs, torch.amax), (self.lows, torch.amin))
         )
 
-    @cached_property
-    def span(self) -> tuple[float, float]:
-        return self.lows.min().item(), self.highs.max().item()
+    @property
+    def range(self) -> tuple[float, float]:
+        self._range = self._range or (self.lows.min().item(), self.highs.max().item())
+        return self._range
 
     @property
     def power(self) -> float:
         return self.energy / (self.rows * self.depth)
 
 
-def _dealt(x: Tensor, slots: int, pick: Callable[[Tensor, int], Tensor]) -> Tensor:
-    """The extreme of every `slots`-th row, with the rows left over as they are."""
-    whole = len(x) // slots * slots
-    if whole <= slots:
+def _binned(x: Tensor, bins: int, pick: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """The extreme of every `bins`-th row, with the rows left over as they are."""
+    whole = len(x) // bins * bins
+    if whole <= bins:
         return x
-    picked = pick(x[:whole].view(-1, slots, x.shape[1]), 0)
+    picked = pick(x[:whole].view(-1, bins, x.shape[1]), 0)
     return picked if whole == len(x) else torch.cat([picked, x[whole:]])
 
 
 @dataclass(frozen=True, eq=False)
 class Statistics:
-    graph: Graph
-    state_count: int
+    module: Module
     groups: dict[Node, Group]
     observers: dict[Node, Observer]
-    """Of every exit, input and clamp, and what each concatenation and given Constraint reads."""
+    """Of every exit, input and clamp, and what each concatenation and given constraint reads."""
     count: int
-    held: list[Sample]
-    """Whole samples from all through the stream, each with the state that it met."""
+    """The calls that the least used function had."""
+    samples: dict[str, list[Sequence[Tensor]]]
+    """For each function, its inputs from all through the stream, with the state that they met."""
 
-    def few(self, count: int) -> list[Sample]:
-        return self.held[:: max(len(self.held) // count, 1)][:count]
+    @property
+    def graph(self) -> Graph:
+        return self.module.graph
 
-    def split(self) -> tuple["Statistics", list[Sample]]:
-        """These statistics without every third held sample, and those samples, if any are spare."""
-        if len(self.held) < 6:
-            return self, self.held
-        kept = [sample for i, sample in enumerate(self.held) if i % 3 != 2]
-        return replace(self, held=kept), self.held[2::3]
+    def few(self, count: int) -> list[list[Tensor]]:
+        """Inputs for `graph`, each of which holds a sample of every function."""
+        picked = [kept[:: max(len(kept) // count, 1)][:count] for kept in self.samples.values()]
+        rounds = range(max(map(len, picked)))
+        return [[x for samples in picked for x in samples[i % len(samples)]] for i in rounds]
 
 
-@torch.no_grad()
-def calibrate(graph: Graph, samples: Iterable[Sample], state_count: int) -> Statistics:
-    """A sample that leaves out the state takes it from the one before."""
-    groups = find_groups(graph, state_count)
-    exits = {node for group in distinct(groups) for node in group.exits}
-    joins = (
-        n
-        for n in groups
-        if isinstance(n.op, Concat) or (isinstance(n.op, Constraint) and n.op.quant)
-    )
-    parts = {x for node in joins for x in real_operands(node)}
-    observers = {
-        node: Observer(node)
-        for node in graph.nodes
-        if node in exits or node in parts or (node in groups and isinstance(node.op, Input | Clamp))
-    }
+class Calibrator:
+    """Runs the float module over a stream of calls, and observes its tensors."""
 
-    def watch(node: Node, value: Tensor) -> Tensor:
-        if node in observers:
-            observers[node].add(value)
+    def __init__(self, module: Module) -> None:
+        self._module, self._groups = module, find_groups(module)
+        self._exits = {node for group in distinct(self._groups) for node in group.exits}
+        watched = self._exits | {x for node in self._groups for x in _also_watched(node)}
+        self._observers = {node: Observer(node) for node in module.graph.nodes if node in watched}
+        self._counts: Counter[str] = Counter()
+        self._kept: dict[str, Thinned[Sequence[Tensor]]] = {
+            name: Thinned(sample_capacity(graph.inputs)) for name, graph in module.functions.items()
+        }
+
+    @torch.no_grad()
+    def observe(self, function: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Takes all of a function's inputs, state included, and returns all of its outputs."""
+        graph, initial = self._module.functions[function], self._module.state
+        self._counts[function] += 1
+        self._kept[function].add(inputs)
+        carried = set(graph.reads) & set(graph.writes)
+        if carried and 1 < self._counts[function] <= _RESTARTS:
+            state = zip(graph.reads, inputs[len(graph.arguments) :], strict=True)
+            fresh = [initial[slot] if slot in carried else x for slot, x in state]
+            evaluate(graph, [*inputs[: len(graph.arguments)], *fresh], self._watch)
+        return evaluate(graph, inputs, self._watch)
+
+    def statistics(self) -> Statistics:
+        """Of all the calls so far. Later ones change its observers too."""
+        for name in self._module.functions.keys() - self._counts.keys():
+            cause = f"the calibration data never calls {name}"
+            raise InvalidInput(cause, f"add samples such as ({name!r}, inputs)")
+        for node, observer in self._observers.items():
+            observer.flush()
+            if node in self._exits and not all(abs(end) < 1e30 for end in observer.range):
+                raise InvalidInput(
+                    f"{node.origin} gives NaN or infinity on the calibration data",
+                    "check that the samples are prepared as the model expects",
+                )
+        samples = {name: list(kept.items) for name, kept in self._kept.items()}
+        count = min(self._counts.values())
+        return Statistics(self._module, self._groups, self._observers, count, samples)
+
+    def _watch(self, node: Node, value: Tensor) -> Tensor:
+        if node in self._observers:
+            self._observers[node].add(value)
         return value
 
-    room = _HELD_BYTES // max(sum(x.type.bytes for x in graph.inputs), 1)
-    room, stride, count = min(max(room, 2), _HELD_SAMPLES), 1, 0
-    held: list[Sample] = []
-    state: list[Tensor] = []
-    for count, given in enumerate(samples, 1):
-        # A loader may write its next sample over this one.
-        sample = [*(x.clone() for x in given), *state][: len(graph.inputs)]
-        if len(given) < len(sample) and count <= _RESTARTS:  # A start is unlike the rest.
-            evaluate(graph, [*sample[: len(given)], *held[0][len(given) :]], watch)
-        state = evaluate(graph, sample, watch)[len(graph.outputs) - state_count :]
-        if (count - 1) % stride == 0:
-            held.append(sample)
-        if len(held) > room:
-            held, stride = held[::2], 2 * stride
-    for observer in observers.values():
-        observer.flush()
-    for node in (n for n in observers if n in exits):
-        if not all(abs(end) < 1e30 for end in observers[node].span):
-            raise InvalidInput(
-                f"{node.origin} gives NaN or infinity on the calibration data",
-                "check that the samples are prepared as the model expects",
-            )
-    return Statistics(graph, state_count, groups, observers, count, held)
+
+def sample_capacity(inputs: Sequence[Node], most: int = _KEPT_SAMPLES) -> int:
+    """How many samples of these inputs may be kept in memory."""
+    fitting = _KEPT_BYTES // max(sum(x.type.bytes for x in inputs), 1)
+    return min(max(fitting, 2), most)
+
+
+def _also_watched(node: Node) -> list[Node]:
+    """Tensors that set no range, but that equalisation and the warnings ask about."""
+    if isinstance(node.op, Concat) or (isinstance(node.op, Constraint) and node.op.quant):
+        return real_operands(node)
+    return [node] if isinstance(node.op, Input | Clamp) else []

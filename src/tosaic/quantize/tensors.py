@@ -1,4 +1,4 @@
-"""The type of every tensor and port, once widths and gains are known."""
+"""The type of every tensor and port, once widths and equalization are known."""
 
 from collections.abc import Iterable, Set
 
@@ -15,41 +15,53 @@ from tosaic.quantize.widths import Widths
 
 class Tensors:
     def __init__(
-        self, statistics: Statistics, ranges: Ranges, widths: Widths, gains: dict[Node, Tensor]
+        self,
+        statistics: Statistics,
+        ranges: Ranges,
+        widths: Widths,
+        equalization: dict[Node, Tensor],
     ) -> None:
         self._graph, self._groups = statistics.graph, statistics.groups
-        self._ranges, self._narrow_ports, self._gains = ranges, widths.narrow_ports, gains
-        self._output_count = len(self._graph.outputs) - statistics.state_count
-        self._inputs = set(self._graph.inputs[: len(self._graph.inputs) - statistics.state_count])
-        self._outputs = set(self._graph.outputs[: self._output_count])
+        self._ranges, self._narrow_ports, self._equalization = (
+            ranges,
+            widths.narrow_ports,
+            equalization,
+        )
+        self._module = statistics.module
+        self._inputs, self._outputs = set(self._module.arguments), set(self._module.results)
         self.types: dict[Node, TensorType] = {}
         for group in distinct(self._groups):
             self._choose(group, DType.INT16 if group in widths.wide else DType.INT8)
 
-    def widen(self, groups: Set[Group], products: Iterable[Node]) -> None:
+    def promote(self, groups: Set[Group], products: Iterable[Node]) -> None:
         for group in groups:
             self._choose(group, DType.INT16)
         self.types.update({node: self._summable(node) for node in products})
 
-    def only_leaves(self, group: Group) -> bool:
+    def is_only_output(self, group: Group) -> bool:
         """Whether a group's values go nowhere but to the model's caller."""
         return all(node in self._outputs and not self._graph.users[node] for node in group.exits)
 
-    def noise(self, node: Node, effects: Tensor) -> float:
-        type, gains = self.types[node], self._gains.get(node)
-        if gains is None and self._ranges.is_exact(self._groups[node], type):
+    def noise(self, node: Node, sensitivities: Tensor) -> float:
+        type, equalization = self.types[node], self._equalization.get(node)
+        if equalization is None and self._ranges.is_exact(self._groups[node], type):
             return 0.0
-        effect = effects if gains is None else effects / gains.square()
-        return effect.sum().item() * type.scale**2 / 12
+        sensitivity = (
+            sensitivities if equalization is None else sensitivities / equalization.square()
+        )
+        return sensitivity.sum().item() * type.scale**2 / 12
 
     def converted_outputs(self, precision: DType) -> dict[int, TensorType]:
         """The outputs whose type is not their tensor's."""
-        ports, inputs, outputs = {}, self._graph.inputs, self._graph.outputs
-        for i, node in enumerate(outputs):
+        ports, outputs, module = {}, self._graph.outputs, self._module
+        slots = [
+            s for f in module.functions.values() for s in (*[None] * len(f.results), *f.writes)
+        ]
+        for i, (node, slot) in enumerate(zip(outputs, slots, strict=True)):
             if node.dtype is not DType.FLOAT32:
                 continue
-            if i >= self._output_count:  # State must come out as it went in.
-                ports[i] = self.types[inputs[i - len(outputs)]]
+            if slot is not None:  # State is written as it is read.
+                ports[i] = self.types[module.reads(slot)[0]]
             elif node.value is not None:
                 ports[i] = covering((node.value.min().item(), node.value.max().item()), precision)
             elif self._groups[node] in self._narrow_ports and self.types[node].dtype.bits > 8:
@@ -60,9 +72,9 @@ class Tensors:
         if group.quant:
             chosen = TensorType((), dtype, group.quant)
         else:
-            shifts = not group.dtype and self.only_leaves(group)
+            shifts = not group.dtype and self.is_only_output(group)
             off_zero = shifts and all(map(can_shift, group.members))
-            chosen = self._ranges.choose(group.exits, dtype, self._gains, off_zero)
+            chosen = self._ranges.choose(group.exits, dtype, self._equalization, off_zero)
         self.types.update(dict.fromkeys(group.members, chosen))
         if dtype is DType.INT16 and group in self._narrow_ports:
             for node in self._inputs.intersection(group.members):

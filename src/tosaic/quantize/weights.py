@@ -20,8 +20,8 @@ def largest(bits: int) -> int:
     return (1 << min(bits, 8) - 1) - 1
 
 
-def exact_steps(rows: Tensor) -> Tensor | None:
-    """Steps that hold every row exactly, as for averages, blends and selections."""
+def exact_scales(rows: Tensor) -> Tensor | None:
+    """Scales that hold every row exactly, as for averages, blends and selections."""
     for some in (rows[:1, :64], rows):  # Learned weights fail at a glance.
         sizes = some.abs()
         steps = sizes.where(sizes > 0, math.inf).amin(1, keepdim=True).nan_to_num(posinf=0)
@@ -32,15 +32,15 @@ def exact_steps(rows: Tensor) -> Tensor | None:
 
 
 class Rows:
-    """The sizes of each output's weights, from which its step follows."""
+    """The sizes of each output's weights, from which its scale follows."""
 
     def __init__(self, weight: Tensor) -> None:
         self.weight, rows = weight, weight.flatten(1)
         self.peaks = torch.maximum(rows.amax(1), -rows.amin(1))
         self.rms = torch.linalg.vector_norm(rows, dim=1) / math.sqrt(rows.shape[1])
-        self.exact = exact_steps(rows)
+        self.exact = exact_scales(rows)
 
-    def steps(self, bits: int, rms_steps: float | None) -> Tensor:
+    def scales(self, bits: int, rms_steps: float | None) -> Tensor:
         """Rows have alike spreads of whole numbers, since Vela encodes them together."""
         top = largest(bits)
         if self.exact is not None and bits >= 8:
@@ -54,14 +54,14 @@ class Rows:
 
 
 def rounded(
-    weight: Tensor, bits: int, carry: Sequence[float], rounder: Rounder = torch.round
+    weight: Tensor, bits: int, diffusion: Sequence[float], rounder: Rounder = torch.round
 ) -> Tensor:
     """Whole numbers for weight[O, H, W, I], which is in steps.
 
-    Neighbouring pixels are alike, so each tap takes over `carry` of the errors of the taps above
-    and before it, and the errors cancel. Zeros stay zeros, which cost no flash.
+    Neighbouring pixels are alike, so error diffusion passes a share of each tap's error to the taps
+    below and after it, and the errors cancel. Zeros stay zeros, which cost no flash.
     """
-    top, (down, across) = largest(bits), carry
+    top, (down, across) = largest(bits), diffusion
     result = torch.empty_like(weight)
     errors: dict[tuple[int, int], Tensor] = {}
     for i, j in product(*map(range, weight.shape[1:3])):
@@ -80,21 +80,21 @@ def rounded(
     return result
 
 
-def noise_left(kernel: tuple[int, ...], carry: tuple[float, float]) -> float:
-    """The share of the noise that carrying errors from tap to tap leaves."""
-    return math.prod(1 - c * c * (1 - 1 / taps) for taps, c in zip(kernel, carry, strict=True))
+def noise_left(kernel: tuple[int, ...], diffusion: tuple[float, float]) -> float:
+    """The share of the noise that error diffusion leaves."""
+    return math.prod(1 - c * c * (1 - 1 / taps) for taps, c in zip(kernel, diffusion, strict=True))
 
 
-def nudges(plain: Tensor, better: Tensor) -> str:
-    """The differences between two roundings, as text."""
+def encode_deltas(plain: Tensor, better: Tensor) -> str:
+    """GPTQ's differences from the plain rounding, as text."""
     packer = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)
     differences = (better - plain).clamp_(-127, 127).to(torch.int8).numpy().tobytes()
     return b64encode(packer.compress(differences) + packer.flush()).decode()
 
 
-def nudged(plain: Tensor, text: str) -> Tensor:
+def with_deltas(plain: Tensor, text: str) -> Tensor:
     try:
         differences = zlib.decompressobj().decompress(b64decode(text), plain.numel())
         return plain + torch.frombuffer(bytearray(differences), dtype=torch.int8).view_as(plain)
     except (RuntimeError, TypeError, ValueError, zlib.error):
-        raise InvalidInput("the recipe's nudges are damaged", "compile again") from None
+        raise InvalidInput("the recipe's GPTQ deltas are damaged", "compile again") from None

@@ -1,11 +1,7 @@
 """What a compiled program costs and how accurate it is, in all and by module."""
 
-import json
-import math
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Self
-
-from tosaic.errors import InvalidInput
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -28,7 +24,7 @@ class Layer:
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Figures:
     """The figures of a program. Cycles, time and memory are Vela's estimates, for NPUs only."""
 
     target: str = ""
@@ -46,62 +42,19 @@ class Report:
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     host_ops: tuple[str, ...] = ()
-
-    def to_json(self) -> str:
-        """Strict JSON, in which an infinite ratio is the string "Infinity"."""
-        return strict_json(asdict(self), indent=2)
-
-    @classmethod
-    def from_json(cls, text: str | bytes) -> Self:
-        """Reads what `to_json` wrote. Fields that another release added are skipped."""
-        try:
-            return cls(**_read_fields(cls, json.loads(text)))
-        except (AttributeError, OverflowError, TypeError, ValueError) as error:
-            raise InvalidInput(f"the report is damaged: {error}", "compile again") from error
-
-    def to_html(self) -> str:
-        """One page that needs no other file and no network."""
-        from tosaic.report.page import as_page
-
-        return as_page(self)
-
-    def _repr_html_(self) -> str:
-        from tosaic.report.page import as_notebook_cell
-
-        return as_notebook_cell(self)
-
-    def __str__(self) -> str:
-        from tosaic.report.text import as_text
-
-        return as_text(self)
-
-    __repr__ = __str__
-
-
-def strict_json(value: object, indent: int | None = None) -> str:
-    """JSON that any parser reads: infinities and NaN become strings."""
-    return json.dumps(_spell_non_finite(value), indent=indent, allow_nan=False)
-
-
-def _spell_non_finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _spell_non_finite(item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        return [_spell_non_finite(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)  # The spelling that both Python and JavaScript read as a number.
-    return value
-
-
-_READERS: dict[object, Any] = {
-    int | None: lambda value: None if value is None else int(value),
-    float | None: lambda value: None if value is None else float(value),
-    dict[str, float]: lambda values: {name: float(value) for name, value in values.items()},
-    tuple[str, ...]: lambda values: tuple(map(str, values)),
-    tuple[Layer, ...]: lambda values: tuple(Layer(**_read_fields(Layer, v)) for v in values),
-}
-
-
-def _read_fields(kind: type[Report | Layer], saved: dict[str, Any]) -> dict[str, Any]:
-    readers = {field.name: _READERS.get(field.type, field.type) for field in fields(kind)}
-    return {name: readers[name](value) for name, value in saved.items() if name in readers}
+    verified: bool | None = None
+    """True if the command stream was emulated and agreed. Otherwise a note says why it was not."""
+    stream_cycles: int | None = None
+    """The timing model's estimate for the command stream that ships."""
+    dram_bytes: int | None = None
+    """Memory outside SRAM that is written at run time."""
+    dram_limit: int | None = None
+    seconds_limit: float | None = None
+    worst_sqnr_db: dict[str, float] = field(default_factory=dict)
+    """Each output's ratio on the sample where it is lowest."""
+    sqnr_samples: int = 0
+    """How many samples the ratios were measured on."""
+    unseen_samples: int = 0
+    """How many of those the ranges were not fitted to."""
+    by_method: Mapping[str, "Figures"] = field(default_factory=dict)
+    """Empty if the only method is `forward`."""

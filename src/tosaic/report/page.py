@@ -6,7 +6,7 @@ from html import escape
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tosaic.report import reading
-from tosaic.report.figures import Layer, Report
+from tosaic.report.figures import Figures, Layer
 
 _TEMPLATES = Environment(
     loader=PackageLoader("tosaic.report"),
@@ -46,7 +46,7 @@ class Plot:
         return sorted(drawn, key=lambda index: -self.bars[index].value)
 
 
-def as_page(report: Report) -> str:
+def as_page(report: Figures) -> str:
     return _TEMPLATES.get_template("report.html").render(
         report=report,
         reading=reading,
@@ -56,7 +56,7 @@ def as_page(report: Report) -> str:
     )
 
 
-def as_notebook_cell(report: Report) -> str:
+def as_notebook_cell(report: Figures) -> str:
     """The page in a frame, so that neither it nor the notebook can restyle or script the other."""
     return (
         f'<iframe title="tosaic report" sandbox="allow-scripts" srcdoc="{escape(as_page(report))}"'

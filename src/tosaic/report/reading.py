@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tosaic.report.figures import Layer, Report
+from tosaic.report.figures import Figures, Layer
 
 NOT_MEASURED = "–"
 
@@ -55,9 +55,10 @@ class Memory:
         return f"{verdict} {size(self.limit)}"
 
 
-def memories(report: Report) -> list[Memory]:
+def memories(report: Figures) -> list[Memory]:
     rows = (
         ("SRAM", report.sram_bytes, report.sram_limit),
+        ("DRAM", report.dram_bytes or None, report.dram_limit),
         ("Flash", report.flash_bytes, report.flash_limit),
     )
     return [Memory(name, used, limit) for name, used, limit in rows if used is not None]

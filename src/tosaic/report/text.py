@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from tosaic.report.figures import Layer, Report
+from tosaic.report.figures import Figures, Layer
 from tosaic.report.reading import decibels, duration, layer_name, memories, size, worst_first
 
 LAYERS_SHOWN = 5
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Figures) -> str:
     sections = (
         [f"{report.target}, {report.precision}", *_columns(list(_totals(report)))],
         _worst_layers(report),
@@ -18,7 +18,7 @@ def as_text(report: Report) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def _totals(report: Report) -> Iterator[tuple[str, str, str]]:
+def _totals(report: Figures) -> Iterator[tuple[str, str, str]]:
     if report.cycles is not None:
         yield "Cycles", f"{report.cycles:,}", "Vela's estimate"
     if report.seconds is not None:
@@ -33,7 +33,7 @@ def _totals(report: Report) -> Iterator[tuple[str, str, str]]:
         yield "On the CPU", str(len(report.host_ops)), ", ".join(dict.fromkeys(report.host_ops))
 
 
-def _worst_layers(report: Report) -> list[str]:
+def _worst_layers(report: Figures) -> list[str]:
     ranked = (report.layers[index] for index in worst_first(report.layers))
     worst = [layer for layer in ranked if layer.error_share or layer.cycles]
     if not worst:

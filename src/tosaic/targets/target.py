@@ -1,6 +1,7 @@
-"""What every target has."""
+"""What every target has. What a target does is its back end's."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 
 @dataclass(frozen=True)
@@ -8,8 +9,14 @@ class Target:
     name: str
     floating: bool = False
     """Whether the graph computes in float32, rather than in quantised integers."""
-    family: str | None = None
-    """The NPU's family: "u55", "u65" or "u85". None for plain TOSA and for VGF."""
+
+    has_estimates: ClassVar[bool] = False
+    """Whether its cycles and memory are known, so that it can be given budgets."""
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def executorch_backend(self) -> str | None:
+        """The name of the stock ExecuTorch backend that runs its programs."""
+        return "VgfBackend" if self.name == "vgf" else None

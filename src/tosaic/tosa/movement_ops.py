@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from tosaic.errors import InvalidInput
 from tosaic.ir import DType, Shape, TensorType, with_axis
@@ -79,21 +78,6 @@ class Concat(TosaOp):
 
     def evaluate(self, *inputs: Tensor) -> Tensor:
         return torch.cat(inputs, self.axis)
-
-
-@dataclass(frozen=True)
-class Pad(TosaOp):
-    padding: tuple[int, ...] = stored(Stored.SHAPE)
-    """Before and after, for each axis in turn."""
-    pad_const: float = stored(Stored.LIKE_INPUT)
-    opcode = "PAD"
-
-    def infer(self, x: TensorType) -> TensorType:
-        return x.shaped([n + sum(self.padding[2 * i : 2 * i + 2]) for i, n in enumerate(x.shape)])
-
-    def evaluate(self, x: Tensor) -> Tensor:
-        last_first = [n for i in reversed(range(x.dim())) for n in self.padding[2 * i : 2 * i + 2]]
-        return F.pad(x, last_first, value=self.pad_const)
 
 
 @dataclass(frozen=True)

@@ -185,7 +185,7 @@ def test_python_idioms(function):
 def test_filling_a_tensor_takes_work_in_proportion_to_its_size():
     def elements(steps):
         exported = torch.export.export(as_module(fill_in_a_loop), (torch.ones(8, steps),))
-        return sum(node.size for node in import_program(exported).graph.nodes)
+        return sum(node.size for node in import_program(exported).module.graph.nodes)
 
     assert elements(40) <= 5 * elements(10)
 

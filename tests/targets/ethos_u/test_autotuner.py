@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 import tosaic
-from tests.npu import run_command_stream
-from tests.support import run_on_reference_model, sqnr_db
-from tosaic.ops import Lowering
-from tosaic.targets.ethos_u import autotuner as schedule
+from tests.support import npu_of, run_on_reference_model, sqnr_db
+from tosaic.targets.ethos_u import autotuner
+from tosaic.targets.ethos_u.context import NpuLowering
+from tosaic.targets.ethos_u.stream import emulate
 
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
 pytestmark = pytest.mark.filterwarnings("ignore::tosaic.TosaicWarning")
@@ -75,14 +75,14 @@ def test_every_form_gives_the_same_bits(name, target, monkeypatch):
     for rank in range(12):
         with monkeypatch.context() as patch:
             patch.setattr(
-                Lowering, "choose", lambda _, key, costs, n=rank: [*costs][n % len(costs)]
+                NpuLowering, "choose", lambda _, key, costs, n=rank: [*costs][n % len(costs)]
             )
             program = compile_(target)
         if program.tosa in results:
             break
         results[program.tosa] = run_on_reference_model(program, x)[0]
         (port,), (result,) = program.inputs, program.outputs
-        (raw,) = run_command_stream(program.npu, program.target, [port.encode(x).numpy()])
+        (raw,) = emulate(npu_of(program), program.target, [port.encode(x).numpy()])
         assert raw == result.encode(results[program.tosa]).numpy().tobytes()
     first, *others = results.values()
     assert others
@@ -93,7 +93,7 @@ def test_every_form_gives_the_same_bits(name, target, monkeypatch):
 def test_tiling_channels_saves_sram_and_keeps_the_bits(block, monkeypatch):
     _, x, compile_ = block
     tiled = compile_()
-    monkeypatch.setattr(schedule, "tile_channels", lambda graph: graph)
+    monkeypatch.setattr(autotuner, "tile_channels", lambda graph: graph)
     whole = compile_()
     assert tiled.report.sram_bytes < 0.7 * whole.report.sram_bytes
     assert tiled.report.cycles < 1.1 * whole.report.cycles
@@ -112,13 +112,13 @@ def test_most_effort_is_no_slower_and_repeats_byte_for_byte(block, target):
 def test_asking_vela_undoes_a_bad_estimate(monkeypatch):
     _, _, compile_ = compiler(*FORMS["global mean"])
     usual = compile_().report
-    choose = Lowering.choose
+    choose = NpuLowering.choose
 
     def upside_down(self, key, costs):
         extremes = min(costs, key=costs.get), max(costs, key=costs.get)
         return choose(self, key, {option: 1 / costs[option] for option in extremes})
 
-    monkeypatch.setattr(Lowering, "choose", upside_down)
+    monkeypatch.setattr(NpuLowering, "choose", upside_down)
     misled, corrected = (compile_(effort=effort).report.cycles for effort in ("default", "max"))
     assert corrected <= 1.01 * usual.cycles < misled
 

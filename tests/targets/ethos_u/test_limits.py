@@ -1,67 +1,32 @@
-"""Each limit and each known fault of Vela's, on both sides.
+"""Each limit, on both sides.
 
 A test of the far side fails when a release of Vela lifts the limit, and says what can then go.
 """
 
 # ruff: noqa: E501
 
-import numpy as np
 import pytest
-import torch
 
-import tosaic
 from tests.fuzz.check import Fault, Setup, Subject
 from tests.fuzz.script import Script
-from tests.npu import run_command_stream
+from tests.support.tosa_graphs import (
+    I8,
+    I16,
+    I32,
+    U55,
+    U85,
+    added,
+    convolve,
+    given,
+    graph_of,
+    outcome,
+    rescale,
+)
 from tosaic import tosa
-from tosaic.ir import DType, Graph, Input, TensorType, constant
-from tosaic.targets import EthosU
+from tosaic.ir import TensorType, constant
 from tosaic.targets.ethos_u import limits
 from tosaic.targets.ethos_u.vela.compiler import compile_for_npu
-from tosaic.targets.ethos_u.vela.workarounds import apply_workarounds
-from tosaic.tosa.fixed_point import split_scale
-
-U55, U85 = EthosU("ethos-u55-128"), EthosU("ethos-u85-256")
-I8, I16, I32 = DType.INT8, DType.INT16, DType.INT32
-ADD = tosa.Elementwise("ADD")
-
-
-def given(dtype, *shape):
-    return Input("x", TensorType(shape, dtype))()
-
-
-def rescale(x, dtype, factor=1.0):
-    return tosa.Rescale(dtype, *split_scale(factor, 16 if x.dtype is DType.INT48 else 32))(x)
-
-
-def convolve(x, kernel=(1, 1), pad=(0, 0, 0, 0), stride=(1, 1), dilation=(1, 1), factor=0.01):
-    shape = (2, *kernel, x.shape[3])
-    weights = torch.randint(-9, 9, shape, generator=torch.Generator().manual_seed(0))
-    bias = constant([0, 0], I32 if x.dtype is I8 else DType.INT48)
-    total = tosa.Conv2d(pad, stride, dilation)(x, constant(weights, I8), bias)
-    return rescale(total, x.dtype, factor)
-
-
-def graph_of(*outputs):
-    nodes = Graph((), outputs).nodes
-    return Graph(tuple(x for x in nodes if isinstance(x.op, Input)), outputs)
-
-
-def outcome(graph, target, meaning=None):
-    """What Vela makes of a graph: "right", "wrong" or "refused"."""
-    try:
-        npu = compile_for_npu(tosa.serialize(graph), target)
-    except tosaic.BackendError:
-        return "refused"
-    random = np.random.default_rng(0)
-    inputs = [random.integers(-128, 128, x.shape).astype(str(x.dtype)) for x in graph.inputs]
-    expected = tosa.simulate(meaning or graph, [torch.from_numpy(x) for x in inputs])
-    try:
-        results = run_command_stream(npu, target, inputs)
-    except AssertionError:  # The stream reads or writes outside its tensors.
-        return "wrong"
-    same = all(y.startswith(x.numpy().tobytes()) for x, y in zip(expected, results, strict=True))
-    return "right" if same else "wrong"
+from tosaic.tosa.limits import MAX_RANK
 
 
 def operations(y, target):
@@ -74,11 +39,6 @@ def padded(amount):
 
 def transposed(dtype, order, *shape):
     return tosa.Transpose(order)(given(dtype, *shape))
-
-
-def added(dtype, *factors):
-    terms = (rescale(given(dtype, 1, 1, 4, 8), I32, factor) for factor in factors)
-    return rescale(ADD(*terms), dtype, 0.5 / max(factors))
 
 
 def product(dtype):
@@ -99,7 +59,7 @@ SIDE = limits.MAX_SIDE
 # fmt: off
 EDGES = {
     "padding": (U85, padded(limits.MAX_PAD), padded(limits.MAX_PAD + 1), "wrong"),
-    "rank": (U85, *(tosa.Reverse(0)(given(I8, *(2,) * n)) for n in (limits.MAX_RANK, limits.MAX_RANK + 1)), "refused"),
+    "rank": (U85, *(tosa.Reverse(0)(given(I8, *(2,) * n)) for n in (MAX_RANK, MAX_RANK + 1)), "refused"),
     "depth of a convolution": (U55, *(convolve(given(I8, 1, 1, 1, n), factor=1e-4) for n in (SIDE, SIDE + 1)), "refused"),
     "transposed side": (U55, *(transposed(I8, (1, 0), n, 2) for n in (SIDE, SIDE + 1)), "refused"),
     "transposed 32-bit depth": (U55, *(transposed(I32, (1, 0, 2), 2, 2, n) for n in (SIDE // 4, SIDE // 4 + 1)), "refused"),
@@ -140,80 +100,6 @@ def test_a_larger_dilation_takes_more_operations():
 
     assert operations(dilated(limits.MAX_DILATION), U55) == 1
     assert operations(dilated(limits.MAX_DILATION + 1), U55) > 1
-
-
-def second_half(x, axis):
-    start = tuple(n // 2 * (i == axis) for i, n in enumerate(x.shape))
-    return tosa.Slice(start, tuple(n - skip for n, skip in zip(x.shape, start, strict=True)))(x)
-
-
-def returned_and_transposed():
-    y = tosa.Reshape((7, 9))(given(I8, 7, 9, 1, 1))
-    return y, tosa.Transpose((1, 0))(y)
-
-
-def broadcast_and_reshaped():
-    x = given(I32, 1, 4, 1, 2)
-    return ADD(x, given(I32, 1, 1, 3, 2)), ADD(
-        tosa.Reshape((1, 1, 8, 1))(x), given(I32, 1, 1, 8, 1)
-    )
-
-
-def rescaled_for_two_readers():
-    y = tosa.Reshape((1, 8, 4, 8))(rescale(given(I8, 16, 16), I8, 0.7))
-    seven = constant([[[[7]]]], I8)
-    return [rescale(op(rescale(y, I32), rescale(seven, I32)), I8, 0.5) for op in (ADD, tosa.Mul())]
-
-
-def looked_up(x, function):
-    entries = constant((20_000 * function(torch.linspace(-1, 1, 513))).round(), I16)
-    return rescale(tosa.Table()(x, entries), I16, 2**-7)
-
-
-def chained_tables():
-    operands = looked_up(given(I16, 1, 4, 2, 8), torch.relu), given(I16, 1, 4, 2, 8)
-    total = ADD(*(rescale(x, I32, 2**14) for x in operands))
-    return looked_up(rescale(total, I16, 2**-15), torch.tanh)
-
-
-def pooled(x):
-    return tosa.MaxPool2d((2, 2), (1, 1), (0, 0, 0, 0))(x)
-
-
-# fmt: off
-FAULTS = {
-    "widening a slice": (U55, rescale(second_half(given(I8, 1, 1, 4, 8), 2), I32, 3.3)),
-    "narrowing a slice": (U55, rescale(second_half(given(I32, 1, 1, 4, 8), 2), I8, 0.7)),
-    "widening a concatenation": (U55, rescale(tosa.Concat(1)(given(I8, 1, 8), given(I8, 1, 8)), I32, 3.3)),
-    "narrowing into a concatenation": (U55, tosa.Concat(1)(given(I8, 1, 8), rescale(given(I32, 1, 8), I8, 0.7))),
-    "widening after a pool": (U85, rescale(pooled(given(I8, 1, 4, 4, 8)), I16, 128)),
-    "unequal 16-bit scales for the adder": (U55, added(I16, 2**13, 2**12)),
-    "reducing a slice of lower rank": (U55, tosa.Reduce("REDUCE_MAX", 2)(tosa.Reshape((1, 1, 9, 4))(second_half(given(I8, 2, 9, 4), 0)))),
-    "reducing a slice": (U55, tosa.Reduce("REDUCE_MAX", 3)(second_half(given(I8, 2, 16, 1, 4), 0))),
-    "reducing into a concatenation": (U55, tosa.Concat(3)(given(I8, 1, 1, 5, 4), tosa.Reduce("REDUCE_MAX", 1)(given(I8, 1, 8, 5, 8)))),
-    "two 16-bit tables in a chain": (U85, chained_tables()),
-    "padding a batch of slices": (U85, convolve(second_half(given(I8, 2, 6, 4, 8), 1), (3, 3), (1, 1, 1, 1))),
-    "broadcasting what another user reshapes": (U55, *broadcast_and_reshaped()),
-    "a RESCALE, reshaped for two users": (U85, *rescaled_for_two_readers()),
-    "an output that is also transposed": (U85, *returned_and_transposed()),
-}
-# fmt: on
-
-
-@pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_of_velas_is_real_and_is_avoided(name):
-    target, *outputs = FAULTS[name]
-    graph = graph_of(*outputs)
-    assert outcome(graph, target) != "right"
-    assert outcome(apply_workarounds(graph, target), target, meaning=graph) == "right"
-
-
-@pytest.mark.parametrize("target", [U55, U85], ids=str)
-def test_what_vela_fuses_is_left_alone(target):
-    x = convolve(second_half(given(I8, 1, 8, 4, 2), 1), (3, 3), (1, 1, 1, 1))
-    total = ADD(rescale(x, I32, 2**19), rescale(given(I8, 1, 4, 4, 2), I32, 300_000))
-    graph = graph_of(tosa.Concat(3)(rescale(total, I8, 1e-6), x))
-    assert apply_workarounds(graph, target).outputs == graph.outputs
 
 
 # fmt: off

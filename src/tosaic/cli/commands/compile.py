@@ -2,7 +2,7 @@
 
 import warnings
 from argparse import Namespace
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import torch
 from torch.export import ExportedProgram
@@ -37,11 +37,15 @@ def main(options: Namespace) -> Result:
         effort=options.effort,
         optimize=options.optimize,
         sram=options.sram,
+        dram=options.dram,
         flash=options.flash,
+        latency=options.latency,
         min_sqnr_db=options.min_sqnr_db,
         recipe=options.recipe,
         split_outputs=options.split_outputs,
         fallback=options.fallback,
+        verify=options.verify,
+        dump=options.dump,
     )
     program.save(options.output)
 
@@ -50,7 +54,7 @@ def main(options: Namespace) -> Result:
     for message in report.warnings:
         warnings.warn(message, TosaicWarning, stacklevel=1)
     saved = f"Saved in {options.output}; {options.output / 'report.html'} has every layer."
-    return Result(f"{replace(report, warnings=())}\n\n{saved}", asdict(report))
+    return Result(f"{replace(report, warnings=())}\n\n{saved}", report.as_dict())
 
 
 def _slots(exported: ExportedProgram) -> list[Slot]:

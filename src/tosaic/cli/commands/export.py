@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from tosaic.cli.result import Result
-from tosaic.program import load
+from tosaic.compiled import load
 
 
 def main(options: Namespace) -> Result:

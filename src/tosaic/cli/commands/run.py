@@ -14,11 +14,12 @@ from torch.utils._pytree import tree_leaves
 from tosaic.cli.options import chosen_preprocessing
 from tosaic.cli.ports import fed
 from tosaic.cli.result import Result
+from tosaic.compiled import Program, load
 from tosaic.data import Samples, Slot
 from tosaic.data.slot import Array
 from tosaic.errors import InvalidInput
 from tosaic.files import replace_files
-from tosaic.program import Port, Program, load
+from tosaic.ports.port import Port
 from tosaic.progress import track
 
 VALUES_SHOWN = 12

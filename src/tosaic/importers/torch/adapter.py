@@ -3,6 +3,7 @@
 import copy
 import inspect
 import warnings
+from collections import OrderedDict
 from functools import partial, wraps
 from types import MethodType, NoneType
 from typing import Any
@@ -29,6 +30,14 @@ def copied(model: nn.Module) -> nn.Module:
     for module in twin.modules():
         module.training = False  # An overridden train() might write to the shared weights.
     return twin
+
+
+def entering_at(model: nn.Module, method: str) -> nn.Module:
+    """A module with the same contents under the same paths, whose `forward` is that method."""
+    entry = copy.copy(model)
+    entry._forward_hooks, entry._forward_pre_hooks = OrderedDict(), OrderedDict()
+    entry.forward = getattr(model, method)
+    return entry
 
 
 class ExportAdapter:

@@ -1,7 +1,7 @@
-"""An exported program's inputs, weights, state and results, as one semantic graph."""
+"""Exported programs' inputs, weights, state and results, as a module."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
@@ -12,49 +12,76 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.utils._pytree import TreeSpec
 
 from tosaic.errors import InvalidInput, Unsupported
+from tosaic.importers import Imported, Interface, Tensorlike
 from tosaic.importers.torch import limits
 from tosaic.importers.torch.interpreter import Interpreter
 from tosaic.importers.torch.refusals import Refused
 from tosaic.importers.torch.traced import Traced, is_static, type_of
 from tosaic.importers.torch.tracing import TRACING
 from tosaic.importers.torch.values import check_loaded
-from tosaic.ir import Graph, Input, Node, Shape, unsupported
+from tosaic.ir import FORWARD, Graph, Input, Module, Node, Shape, unsupported
 from tosaic.ir.graph import in_order
 
 
 @dataclass(frozen=True)
-class Tensorlike:
-    name: str
-    shape: Shape
-    torch_dtype: torch.dtype
-
-
-@dataclass(frozen=True)
-class Imported:
-    graph: Graph
-    """Takes `inputs` and then `state`; gives `outputs` and then the new `state`."""
-    inputs: tuple[Tensorlike, ...]
-    outputs: tuple[Tensorlike, ...]
-    state: tuple[tuple[str, Tensor], ...]
-    """The name and first value of each buffer that carries something from one call to the next."""
-    out_spec: TreeSpec
-    literals: Mapping[int, object]
-    """The results that are not tensors, by position among all the leaves of `out_spec`."""
-
-
-@dataclass(frozen=True)
 class _Run:
-    graph: Graph
-    inputs: tuple[Tensorlike, ...]
+    """One program, run on traced tensors."""
+
+    inputs: dict[Node, Tensorlike]
     results: list[Any]
-    state: tuple[tuple[str, Tensor], ...]
+    outputs: list[Node]
+    reads: dict[str, Node]
+    writes: dict[str, Node]
+    written: list[str]
+    """Every stored tensor that it wrote to, whether or not that was taken as state."""
 
 
 def import_program(exported: ExportedProgram) -> Imported:
-    run = _run(exported)
-    refused = [node.op for node in run.graph.nodes if isinstance(node.op, Refused)]
+    return import_methods({FORWARD: exported})
+
+
+def import_methods(programs: Mapping[str, ExportedProgram]) -> Imported:
+    """The programs are methods of one model, so buffers of the same name are the same state."""
+    module, runs = _import(programs)
+    refused = [node.op for node in module.graph.nodes if isinstance(node.op, Refused)]
     if refused:
         raise Unsupported(obstacle for op in refused for obstacle in op.obstacles)
+    return Imported(module, {name: _interface(programs[name], run) for name, run in runs.items()})
+
+
+def import_graph(exported: ExportedProgram) -> Graph:
+    """The graph alone, with a `Refused` node for whatever cannot be imported."""
+    return _import({FORWARD: exported})[0].functions[FORWARD]
+
+
+@torch.no_grad()
+def _import(programs: Mapping[str, ExportedProgram]) -> tuple[Module, dict[str, _Run]]:
+    stored = {name: _stored(exported) for name, exported in programs.items()}
+    with TRACING:
+        # Only running the graphs shows which tensors they write. Most models write none.
+        runs = {name: _run(programs[name], stored[name], ()) for name in programs}
+        initial = {slot: stored[name][slot] for name, run in runs.items() for slot in run.written}
+        if initial:
+            runs = {name: _run(programs[name], stored[name], initial) for name in programs}
+    live = _live_nodes(runs.values()) if initial else set()
+    slots = {slot for run in runs.values() for slot, x in run.reads.items() if x in live}
+    functions = {}
+    for name, run in runs.items():
+        reads = {slot: x for slot, x in run.reads.items() if x in live}
+        writes = {slot: y for slot, y in run.writes.items() if slot in slots}
+        if not (run.outputs or writes):
+            raise unsupported("it returns no tensor", f"return the results from {name}()")
+        inputs, outputs = (*run.inputs, *reads.values()), (*run.outputs, *writes.values())
+        functions[name] = Graph(inputs, outputs, tuple(reads), tuple(writes))
+    state = {
+        slot: x.to(type_of(x).dtype.storage, copy=True)
+        for slot, x in initial.items()
+        if slot in slots
+    }
+    return Module(functions, state), runs
+
+
+def _interface(exported: ExportedProgram, run: _Run) -> Interface:
     tensors = {i: x for i, x in enumerate(run.results) if isinstance(x, Tensor)}
     out_spec = exported.call_spec.out_spec
     outputs = tuple(
@@ -62,29 +89,13 @@ def import_program(exported: ExportedProgram) -> Imported:
         for name, x in zip(output_names(out_spec, list(tensors)), tensors.values(), strict=True)
     )
     literals = {i: x for i, x in enumerate(run.results) if i not in tensors}
-    return Imported(run.graph, run.inputs, outputs, run.state, out_spec, literals)
+    return Interface(tuple(run.inputs.values()), outputs, out_spec, literals)
 
 
-def import_graph(exported: ExportedProgram) -> Graph:
-    """The graph alone, with a `Refused` node for whatever cannot be imported."""
-    return _run(exported).graph
-
-
-@torch.no_grad()
-def _run(exported: ExportedProgram) -> _Run:
-    stored = _stored(exported)
-    with TRACING:
-        # Only running the graph shows which tensors it writes. Most models write none.
-        run, written = _run_with(exported, stored, state=())
-        return _run_with(exported, stored, written)[0] if written else run
-
-
-def _run_with(
-    exported: ExportedProgram, stored: Mapping[str, Tensor], state: Iterable[str]
-) -> tuple[_Run, list[str]]:
+def _run(exported: ExportedProgram, stored: Mapping[str, Tensor], state: Iterable[str]) -> _Run:
     signature = exported.graph_signature
     held = {name: Traced(x, x) for name, x in stored.items()}
-    carried = {name: _port(name, stored[name]) for name in state}
+    carried = {name: _port(name, stored[name]) for name in state if name in stored}
     held |= {name: Traced(stored[name], node) for name, node in carried.items()}
     inputs: dict[Node, Tensorlike] = {}
     arguments: list[Any] = []
@@ -112,18 +123,11 @@ def _run_with(
         x.node() if isinstance(x, Traced) else x for x in results if isinstance(x, Traced | Node)
     ]
     nodes += interpreter.refused_writes
-    if not nodes:
-        raise unsupported("it returns no tensor", "return the results from forward()")
     for node in nodes:
         _check_filled("an output", node.shape)
-    updates = _observable(nodes, {node: held[name].node() for name, node in carried.items()})
-    run = _Run(
-        Graph((*inputs, *updates), (*nodes, *updates.values())),
-        tuple(inputs.values()),
-        results,
-        tuple((name, stored[name].clone()) for name, node in carried.items() if node in updates),
-    )
-    return run, [name for name, x in held.items() if x.written]
+    written = [name for name, x in held.items() if x.written]
+    writes = {name: held[name].node() for name in carried if name in written}
+    return _Run(inputs, results, nodes, carried, writes, written)
 
 
 def _stored(exported: ExportedProgram) -> dict[str, Tensor]:
@@ -173,13 +177,15 @@ def _check_filled(what: str, shape: Shape) -> None:
         )
 
 
-def _observable(outputs: list[Node], updates: dict[Node, Node]) -> dict[Node, Node]:
-    """The state that some output depends on, now or in a later call."""
+def _live_nodes(runs: Collection[_Run]) -> set[Node]:
+    """What some result depends on, in this call or, through state, in a later one."""
     live: set[Node] = set()
-    while fresh := in_order(outputs, known=live) if updates else ():
+    needed = [y for run in runs for y in run.outputs]
+    while fresh := in_order(needed, known=live):
         live.update(fresh)
-        outputs = [new for old, new in updates.items() if old in live]
-    return {old: new for old, new in updates.items() if old in live}
+        slots = {slot for run in runs for slot, x in run.reads.items() if x in live}
+        needed = [y for run in runs for slot, y in run.writes.items() if slot in slots]
+    return live
 
 
 def output_names(spec: TreeSpec, leaves: list[int]) -> list[str]:

@@ -41,6 +41,7 @@ from tosaic.importers.torch.refusals import (
 from tosaic.importers.torch.table import Arguments
 from tosaic.importers.torch.traced import Alias, Content, Traced, is_static, meta_like, type_of
 from tosaic.importers.torch.values import as_node, converted
+from tosaic.importers.torch.weight_scales import scale_of
 from tosaic.ir import DType, Node, TensorType, current_origin, located, unsupported
 
 _MAX_DEPTH = 24
@@ -177,7 +178,7 @@ class Interpreter(TorchDispatchMode):
             return Traced.unread(like, view(0))  # It may well be the next part to be written.
         like = self._compute(op, named, like)
         return tree_structure(like).unflatten(
-            source if metas[i] is base else Traced(x, x.read(), view(i)) if aliased[i] else x
+            source if metas[i] is base else x.as_alias(view(i)) if aliased[i] else x
             for i, x in enumerate(tree_leaves(like))
         )
 
@@ -196,7 +197,10 @@ class Interpreter(TorchDispatchMode):
             folded = invoke(op, tree_map_only(Traced, Traced.read, named), "cpu")
             if "empty" in table.name_of(op):
                 folded.zero_()  # The same model must give the same bytes.
-            return tree_map_only(Tensor, _traced, folded)
+            result = tree_map_only(Tensor, _traced, folded)
+            if isinstance(result, Traced):
+                result.scale = scale_of(op, named, folded)
+            return result
         if table.name_of(op).startswith(("sym_", "is_same_size")):
             return invoke(op, tree_map_only(Traced, meta_like, named), "meta")
         like = predict(op, named) if like is None else like

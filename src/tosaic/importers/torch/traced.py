@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tosaic.importers.torch.rearrange import numbered, rearranged
 from tosaic.importers.torch.values import as_node, kind_of
-from tosaic.ir import Node, TensorType
+from tosaic.ir import Const, DType, Node, TensorType
 
 Content = Node | Tensor
 _CPU = torch.device("cpu")
@@ -36,6 +36,8 @@ class Traced(Tensor):
 
     def __init__(self, like: Tensor, content: Content, view: Alias | None = None) -> None:
         self._content, self._view = content, view
+        self.scale: Tensor | None = None
+        """Of each element, if the content is a dequantised constant."""
         self._node: Node | None = None
         self._unmerged: list[tuple[Traced, Content]] = []
         self._writes: int = self._owner._writes if view else 0
@@ -63,6 +65,12 @@ class Traced(Tensor):
         result._writes = -1
         return result
 
+    def as_alias(self, view: Alias) -> "Traced":
+        """The same content, as a view of another tensor."""
+        result = Traced(self, self.read(), view)
+        result.scale = self.scale
+        return result
+
     def read(self) -> Content:
         if self._view and self._writes != self._owner._writes:
             self._view.source.read()
@@ -76,6 +84,8 @@ class Traced(Tensor):
     def node(self) -> Node:
         """The content as a node. A constant is converted once, however many read it."""
         content = self.read()
+        if self._node is None and self.scale is not None and isinstance(content, Tensor):
+            self._node = Const(content.float(), DType.FLOAT32, self.scale)()
         self._node = self._node or as_node(content)
         return self._node
 
@@ -95,7 +105,7 @@ class Traced(Tensor):
 
     def _hold(self, content: Content) -> None:
         self._content = content if isinstance(content, Node) else self._laid_out(content)
-        self._node = None
+        self._node = self.scale = None
 
     def _merged(self) -> Content:
         """All the writes at once, so that a loop that fills a tensor is one concatenation."""

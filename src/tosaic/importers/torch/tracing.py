@@ -21,13 +21,13 @@ from torch.utils import _pytree as pytree
 
 from tosaic.errors import InvalidInput, Obstacle, Unsupported
 from tosaic.importers.torch import records
-from tosaic.importers.torch.adapter import ExportAdapter, copied
+from tosaic.importers.torch.adapter import ExportAdapter, copied, entering_at
 from tosaic.importers.torch.origins import users_line
 from tosaic.importers.torch.traced import is_static
 from tosaic.importers.torch.training import check_mode
 from tosaic.importers.torch.values import check_loaded
 from tosaic.importers.torch.watch import restore_twins
-from tosaic.ir import Origin
+from tosaic.ir import FORWARD, Origin
 
 TRACING = threading.RLock()
 """Exporting, loading and dispatch modes all swap PyTorch's global state while they run."""
@@ -51,7 +51,21 @@ def load_exported(path: str | os.PathLike[str]) -> ExportedProgram:
         ) from error
 
 
-def trace(model: nn.Module | ExportedProgram, example_inputs: Any = None) -> ExportedProgram:
+def trace_methods(model: object, methods: Mapping[str, Any]) -> dict[str, ExportedProgram]:
+    """`methods` has example inputs for each method's name."""
+    if not isinstance(model, nn.Module) or not isinstance(methods, Mapping) or not methods:
+        fix = 'pass an nn.Module and, say, methods={"encode": (x,), "decode": (token,)}'
+        raise InvalidInput("methods needs a module, and example inputs for each of them", fix)
+    for name in methods:
+        if not (str(name).isidentifier() and callable(getattr(model, name, None))):
+            cause = f"{type(model).__name__} has no method named {name!r}"
+            raise InvalidInput(cause, "give the names of its methods or submodules")
+    return {name: trace(model, inputs, name) for name, inputs in methods.items()}
+
+
+def trace(
+    model: nn.Module | ExportedProgram, example_inputs: Any = None, method: str = FORWARD
+) -> ExportedProgram:
     if (default := torch.get_default_dtype()) is not torch.float32:
         raise InvalidInput(
             f"PyTorch's default type has been set to {default}, and tosaic computes in float32",
@@ -72,7 +86,8 @@ def trace(model: nn.Module | ExportedProgram, example_inputs: Any = None) -> Exp
     for name, weight in model.named_parameters():
         check_loaded(name, weight)
     with TRACING:
-        exported = _export(copied(model), *_arguments(model, example_inputs))
+        twin = copied(model) if method == FORWARD else entering_at(copied(model), method)
+        exported = _export(twin, *_arguments(twin, example_inputs))
     check_mode(model, exported)
     return exported
 

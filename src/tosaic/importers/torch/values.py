@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from tosaic import ops
 from tosaic.errors import InvalidInput
-from tosaic.ir import DType, Node, constant, unsupported
+from tosaic.ir import Const, DType, Node, constant, unsupported
 
 KINDS = (DType.BOOL, DType.INT32, DType.FLOAT32)
 """The semantic element types, in the order in which PyTorch promotes them."""
@@ -65,7 +65,11 @@ def converted(x: Node, kind: DType) -> Node:
 
 def reshaped(x: Node, shape: Sequence[int]) -> Node:
     """Unlike `ops.reshape`, keeps a constant constant, so that it can still serve as a weight."""
-    return ops.reshape(x, shape) if x.value is None else constant(x.value.reshape(shape), x.dtype)
+    if not isinstance(op := x.op, Const):
+        return ops.reshape(x, shape)
+    return Const(
+        op.value.reshape(shape), op.dtype, None if op.scale is None else op.scale.reshape(shape)
+    )()
 
 
 def real(x: Node) -> Node:

@@ -5,10 +5,12 @@ in which its largest operand already lies, and elements move only where no such 
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from tosaic.ir import Graph, Input, Node, Shape, inverse, located, unsupported
+from torch import Tensor
+
+from tosaic.ir import Graph, Input, Module, Node, Shape, derived_from, inverse, unsupported
 from tosaic.ops import (
     AlongAxis,
     Constraint,
@@ -21,55 +23,96 @@ from tosaic.ops import (
 from tosaic.ops.window import as_image
 from tosaic.passes.layout.frame import Frame
 from tosaic.passes.layout.view import View
-from tosaic.targets.ethos_u import limits
+from tosaic.tosa import limits
 
 Order = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Arranged:
-    """A graph whose ports hold the model's axes in the given orders."""
+class LayoutRequest:
+    """What the user asks of one function's ports."""
 
-    graph: Graph
+    channels_last: bool = False
+    """Whether a port may have its channels last, where that moves fewer elements."""
+    inputs: Mapping[int, Order] = field(default_factory=dict)
+    outputs: Mapping[int, Order] = field(default_factory=dict)
+    """The ports whose order is given, by position."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The order of the model's axes in each input and output of one function, state included."""
+
     inputs: tuple[Order, ...]
     outputs: tuple[Order, ...]
 
-    @property
-    def elements_moved(self) -> int:
-        return sum(node.size for node in self.graph.nodes if isinstance(node.op, Permute))
 
+def lay_out(
+    module: Module, requests: Mapping[str, LayoutRequest]
+) -> tuple[Module, dict[str, Layout]]:
+    """Lays out every function, with channels last in each input that may have them so and gains.
 
-def arrange_ports(
-    graph: Graph, channels_last: bool, state_count: int, given: Mapping[int, Order] | None = None
-) -> Arranged:
-    """Lays the graph out, with channels last in each port that may have them so and gains by it.
-
-    State never leaves the device, so it always may. Some inputs' orders may be `given`.
+    State never leaves the device, so it always may. Each slot has one order in all functions.
     """
-    first_state = len(graph.inputs) - state_count
-    free = [
-        i for i, x in enumerate(graph.inputs) if x.rank > 2 and (channels_last or i >= first_state)
-    ]
+    ranks: dict[Hashable, int] = {
+        (name, i): x.rank
+        for name, graph in module.functions.items()
+        for i, x in enumerate(graph.arguments)
+        if requests[name].channels_last and i not in requests[name].inputs
+    }
+    ranks |= {slot: initial.dim() for slot, initial in module.state.items()}
+    free = [port for port, rank in ranks.items() if rank > 2]
 
-    def attempt(last: set[int]) -> Arranged:
-        orders = [_order(x.rank, i in last) for i, x in enumerate(graph.inputs)]
-        orders = [(given or {}).get(i, order) for i, order in enumerate(orders)]
-        return _arrange(graph, orders, channels_last, orders[first_state:])
+    def attempt(last: set[Hashable]) -> tuple[Module, dict[str, Layout]]:
+        slots = {slot: _order(x.dim(), slot in last) for slot, x in module.state.items()}
+        functions, layouts = {}, {}
+        for name, graph in module.functions.items():
+            request = requests[name]
+            inputs = [
+                request.inputs.get(i) or _order(x.rank, (name, i) in last)
+                for i, x in enumerate(graph.arguments)
+            ]
+            outputs = [
+                [request.outputs[i]] if i in request.outputs else _orders(y, request.channels_last)
+                for i, y in enumerate(graph.results)
+            ]
+            inputs += [slots[slot] for slot in graph.reads]
+            outputs += [[slots[slot]] for slot in graph.writes]
+            functions[name], layouts[name] = _arrange(graph, inputs, outputs)
+        state = {slot: to_device(x, slots[slot]) for slot, x in module.state.items()}
+        return Module(functions, state), layouts
 
-    last = {i for i in free if graph.inputs[i].rank > 3}
+    last = {port for port in free if ranks[port] > 3}
     best = attempt(last)
-    for i in free:
-        if (
-            best.elements_moved
-            and (other := attempt(last ^ {i})).elements_moved < best.elements_moved
-        ):
-            best, last = other, last ^ {i}
+    for port in free:
+        if (moved := _moved(best[0])) and _moved((other := attempt(last ^ {port}))[0]) < moved:
+            best, last = other, last ^ {port}
     return best
 
 
 def arrange(graph: Graph) -> Graph:
     """Lays the graph out again, behind the same ports."""
-    return _arrange(graph, [_order(x.rank, False) for x in graph.inputs], False, []).graph
+    inputs = [_order(x.rank, False) for x in graph.inputs]
+    return _arrange(graph, inputs, [_orders(y, False) for y in graph.outputs])[0]
+
+
+def to_device(x: Tensor, order: Order) -> Tensor:
+    """A tensor of the model, as a port of that order holds it."""
+    return x.permute(order).reshape(_port_shape(x.shape, order)).contiguous()
+
+
+def to_model(x: Tensor, shape: Shape, order: Order) -> Tensor:
+    return x.reshape([shape[axis] for axis in order]).permute(inverse(order))
+
+
+def _moved(module: Module) -> int:
+    return sum(node.size for node in module.graph.nodes if isinstance(node.op, Permute))
+
+
+def _orders(y: Node, free: bool) -> list[Order]:
+    """The orders that an output may have. The first wins a tie."""
+    lasts = (y.rank > 3, y.rank == 3) if free and y.rank > 2 else (False,)
+    return [_order(y.rank, last) for last in lasts]
 
 
 def _order(rank: int, channels_last: bool) -> Order:
@@ -86,28 +129,28 @@ def _port_shape(shape: Shape, order: Order) -> Shape:
     return (math.prod(shape[: spare + 1]), *shape[spare + 1 :])
 
 
-def _arrange(graph: Graph, orders: Sequence[Order], free: bool, state: Sequence[Order]) -> Arranged:
+def _arrange(
+    graph: Graph, orders: Sequence[Order], allowed: Sequence[Sequence[Order]]
+) -> tuple[Graph, Layout]:
     views: dict[Node, View] = {}
     inputs = []
     for x, order in zip(graph.inputs, orders, strict=True):
         assert isinstance(x.op, Input)
-        with located(x.origin):
+        with derived_from(x):
             inputs.append(Input(x.op.name, x.type.shaped(_port_shape(x.shape, order)))())
         views[x] = View.of(inputs[-1]).permuted(_permuted(x.shape, order), inverse(order))
     for node in graph.nodes[len(inputs) :]:
-        with located(node.origin):
+        with derived_from(node):
             views[node] = _place(node, [views[x] for x in node.inputs])
 
     outputs, chosen = [], []
-    for i, y in enumerate(graph.outputs, len(state) - len(graph.outputs)):
-        options = [_order(y.rank, last) for last in (y.rank > 3, y.rank == 3)] if y.rank > 2 else []
-        options = [state[i]] if i >= 0 else options if free and options else [_order(y.rank, False)]
-        with located(y.origin):
+    for y, options in zip(graph.outputs, allowed, strict=True):
+        with derived_from(y):
             moves = {order: views[y].permuted(y.shape, order) for order in options}
             order = min(options, key=lambda order: len(moves[order].runs))
             outputs.append(moves[order].stored(_port_shape(y.shape, order)))
         chosen.append(order)
-    return Arranged(Graph(tuple(inputs), tuple(outputs)), tuple(orders), tuple(chosen))
+    return graph.between(inputs, outputs), Layout(tuple(orders), tuple(chosen))
 
 
 def _place(node: Node, views: list[View]) -> View:
@@ -159,10 +202,7 @@ def _place_convolution(op: Conv, node: Node, view: View) -> View:
     grown = [len(shape) - 1] if op.pointwise else range(len(shape))
     frame = Frame.around(view, shape, kinds, grown).with_channels_last(not op.pointwise)
     if (order := frame.channel_order()) is not None:
-        if op.depthwise:
-            op = replace(op, weight=op.weight[order], bias=op.bias[order])
-        else:
-            op = replace(op, weight=op.weight[..., order])
+        op = op.channels(order) if op.depthwise else replace(op, weight=op.weight[..., order])
     held = view.node.shape if view.node.shape[-1] == shape[-1] else shape
     result = op(frame.enter(view, shape, as_image(held) if op.pointwise else shape))
     if not op.depthwise:

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from tosaic import tosa
 from tosaic.ir import DType, Match, Node, Op, rewrite
-from tosaic.ops.lowering import copied, differ_by_leading_ones, is_port, times_one
-from tosaic.targets import EthosU
 from tosaic.targets.ethos_u import costs
+from tosaic.targets.ethos_u.idioms import copied, differ_by_leading_ones, is_port, times_one
+from tosaic.targets.ethos_u.system import EthosU
 
 _WRITES_NO_SLICE = (
     tosa.Reshape | tosa.Slice | tosa.Concat | tosa.Tile | tosa.Transpose | tosa.Gather

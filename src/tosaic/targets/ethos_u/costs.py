@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from tosaic.targets import EthosU
+from tosaic.targets.ethos_u.system import EthosU
 
 FULL_DEPTH = 16
 """Feature maps lie in bricks of this many channels. Thinner ones leave lanes and bursts empty."""

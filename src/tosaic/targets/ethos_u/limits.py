@@ -1,13 +1,10 @@
-"""What each target accepts. Every limit is stated here once, with its reason."""
+"""What Ethos-U and Vela accept. Every limit is stated here once, with its reason."""
 
 from tosaic import tosa
 from tosaic.ir import DType, TensorType
-from tosaic.targets import Target
+from tosaic.targets.ethos_u.system import EthosU
+from tosaic.tosa import limits as tosa_limits
 
-MAX_RANK = 6
-"""TOSA's 8K level allows no more axes."""
-MAX_WINDOW = 8192
-"""Nor a longer stride, or a longer kernel, counting its dilation."""
 MAX_SIDE = 65536
 """Ethos-U's registers hold a height, a width or a depth in 16 bits."""
 MAX_STRIDE = 3
@@ -24,17 +21,18 @@ MAX_ONE_HOT = 1 << 20
 MAX_RUNS = 4096
 """Of elements in one selection. Each is an operation, and Vela's time grows as their square."""
 _MAX_SELECTED_DEPTH = 1024
+"""The 0/1 matrix grows as the square of the depth, and here reaches a million weights."""
 _U55_UPSCALES = (2, 4, 8)
 
 
-def is_small_npu(target: Target) -> bool:
+def has_u55_commands(npu: EthosU) -> bool:
     """Ethos-U55 and U65 share one instruction set, with no comparison, selection or gather."""
-    return target.family in ("u55", "u65")
+    return npu.family in ("u55", "u65")
 
 
-def selects_by_product(target: Target, x: TensorType) -> bool:
+def selects_by_product(x: TensorType) -> bool:
     """Whether a product with a 0/1 matrix is a cheap way to pick channels."""
-    return bool(target.family) and x.dtype.bits <= 16 and x.shape[-1] <= _MAX_SELECTED_DEPTH
+    return x.dtype.bits <= 16 and x.shape[-1] <= _MAX_SELECTED_DEPTH
 
 
 def adder_scales(low: float, high: float, bits: int) -> bool:
@@ -54,33 +52,30 @@ def pads(amount: int, dilation: int) -> bool:
     return amount <= MAX_PAD * (dilation if dilation > MAX_DILATION else 1)
 
 
-def longest_transposed(target: Target, x: TensorType) -> int:
+def longest_transposed(npu: EthosU, x: TensorType) -> int:
     """On Ethos-U55 Vela splits no transpose, and moves 32-bit values as four channels each."""
-    return MAX_SIDE // (4 if x.dtype is DType.INT32 else 1) if is_small_npu(target) else x.size
+    return MAX_SIDE // (4 if x.dtype is DType.INT32 else 1) if has_u55_commands(npu) else x.size
 
 
-def multiplies_matrices(target: Target, bits: int) -> bool:
+def multiplies_matrices(npu: EthosU, bits: int) -> bool:
     """Ethos-U55 has no MATMUL, and Vela emulates only the 8-bit one."""
-    return not is_small_npu(target) or bits == 8
+    return not has_u55_commands(npu) or bits == 8
 
 
-def resizes(target: Target, op: tosa.Resize, x: TensorType) -> bool:
-    """TOSA bounds the ratio and the offsets. Ethos-U55 only enlarges, by repeated doubling."""
-    for axis in (0, 1):
-        n, d = op.scale[2 * axis : 2 * axis + 2]
-        sizes = (x.shape[1 + axis], op.infer(x).shape[1 + axis])
-        legal = n <= 2048 and d < 16 * n and n <= 256 * d and max(sizes) < 16384
-        if not (legal and -n <= op.offset[axis] < 16 * n and -16 * n <= op.border[axis] < n):
-            return False
-    if not target.family:
-        return True
+def resizes(npu: EthosU, op: tosa.Resize, x: TensorType) -> bool:
+    """Both axes are enlarged alike. Ethos-U55 does so only by repeated doubling."""
     ny, dy, nx, dx = op.scale
-    if (ny, dy) != (nx, dx) or 1 in x.shape[1:3] or x.shape[0] > 1:
+    if (
+        not tosa_limits.resizes(op, x)
+        or (ny, dy) != (nx, dx)
+        or 1 in x.shape[1:3]
+        or x.shape[0] > 1
+    ):
         return False
-    centred = dy == 2 and op.offset == (1 - ny // 2,) * 2
-    if not is_small_npu(target):  # Ethos-U85 divides a blend by a shift alone.
+    if not has_u55_commands(npu):  # Ethos-U85 divides a blend by a shift alone.
         return ny > dy and (op.mode == "NEAREST" or ny & (ny - 1) == 0)
     if op.mode == "BILINEAR":  # Vela emulates this for TFLite alone.
         return False
+    centred = dy == 2 and op.offset == (1 - ny // 2,) * 2
     cornered = dy == 1 and op.offset == op.border == (0, 0)
     return (centred or cornered) and ny // dy in _U55_UPSCALES and ny % dy == 0

@@ -36,11 +36,14 @@ class EthosU(Target):
 
     floating: bool = field(default=False, init=False, repr=False)
     family: str = field(init=False, repr=False)
+    """One of "u55", "u65" and "u85"."""
     system_config: str | None = None
     memory_mode: str | None = None
     config: str | os.PathLike[str] | None = field(default=None, compare=False)
     ini: str = field(init=False, repr=False)
     """The configuration file's text, as it was when this target was made."""
+
+    has_estimates = True
 
     def __post_init__(self) -> None:
         def settle(**values: str) -> None:
@@ -64,6 +67,10 @@ class EthosU(Target):
         except (configparser.Error, ValueError, RecursionError) as error:
             cause = f"{self.config} is not a valid Vela configuration: {error}"
             raise InvalidInput(cause, _FIX_INI) from None
+
+    @property
+    def executorch_backend(self) -> str:
+        return "EthosUBackend"
 
     @property
     def macs(self) -> int:

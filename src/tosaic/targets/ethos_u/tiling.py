@@ -84,10 +84,10 @@ def _chain_from(first: Node, graph: Graph) -> list[Node] | None:
 def _for_channels(chain: list[Node], x: Node, rows: slice) -> Node:
     depth = len(range(chain[0].shape[-1])[rows])
     for node in chain:
-        if isinstance(op := node.op, Conv):
-            steps = None if op.weight_scale is None else op.weight_scale[rows]
-            op = replace(op, weight=op.weight[rows], bias=op.bias[rows], weight_scale=steps)
-        x = Node(op, (x,), node.type.shaped(with_axis(node.shape, -1, depth)), node.origin)
+        op = node.op.channels(rows) if isinstance(node.op, Conv) else node.op
+        x = replace(
+            node, op=op, inputs=(x,), type=node.type.shaped(with_axis(node.shape, -1, depth))
+        )
     return x
 
 

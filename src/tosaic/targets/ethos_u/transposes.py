@@ -7,8 +7,8 @@ import torch
 from tosaic.ir import DType, Match, Node, Rule, rewrite
 from tosaic.ops import Conv, Permute, Reshape, chunks, concat, permute, reshape, take
 from tosaic.passes.layout.view import View
-from tosaic.targets import Target
 from tosaic.targets.ethos_u import costs, limits
+from tosaic.targets.ethos_u.system import EthosU
 
 _MOST_PARTS = 64
 _THIN = 4
@@ -57,9 +57,9 @@ def interleave_by_product(m: Match[Permute]) -> Node | None:
 
 
 @rewrite(Permute)
-def permute_in_halves(m: Match[Permute], target: Target) -> Node | None:
+def permute_in_halves(m: Match[Permute], npu: EthosU) -> Node | None:
     axis = max(range(m.x.rank), key=m.x.shape.__getitem__)
-    if (size := m.x.shape[axis]) <= limits.longest_transposed(target, m.x.type):
+    if (size := m.x.shape[axis]) <= limits.longest_transposed(npu, m.x.type):
         return None
     halves = (take(m.x, axis, part) for part in (range(size // 2), range(size // 2, size)))
     return concat([m.op(half) for half in halves], m.op.order.index(axis))
@@ -82,8 +82,8 @@ def _swap_by_slices(x: Node, outer: int, first: int, second: int, inner: int) ->
     return concat(chunks(reshape(x, (1, outer, first * second, inner)), 2, first), 3)
 
 
-def rules(target: Target) -> list[Rule]:
+def rules(npu: EthosU) -> list[Rule]:
     """Ethos-U55 has no transposes of its own, but its strided copies suit thin axes well."""
-    if target.family == "u85":
-        return [permute_by_swaps, interleave_by_product]
-    return [permute_by_swaps, permute_in_halves.given(target)] if target.family else []
+    if limits.has_u55_commands(npu):
+        return [permute_by_swaps, permute_in_halves.given(npu)]
+    return [permute_by_swaps, interleave_by_product]

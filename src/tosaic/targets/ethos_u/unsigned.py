@@ -6,8 +6,8 @@ from tosaic import tosa
 from tosaic.ir import DType, Graph, Match, Node, rewrite, rewrite_graph
 from tosaic.ops.lowering import reshaped
 from tosaic.ops.port_types import FROM_UNSIGNED
-from tosaic.targets import EthosU
 from tosaic.targets.ethos_u import costs
+from tosaic.targets.ethos_u.system import EthosU
 
 
 def read_unsigned_cheaply(graph: Graph, npu: EthosU) -> Graph:

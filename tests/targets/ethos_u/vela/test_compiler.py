@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests.support import npu_of
 from tests.support.compiled import camera, ear
 from tests.support.handmade import cnn_graph, convolve, int8_input
 from tosaic import BackendError, tosa
@@ -78,11 +79,11 @@ def test_equals_the_command_line(tmp_path, target, optimize):
 def test_a_compiled_model_has_the_command_lines_plan(tmp_path, make):
     program = make()
     raw, _ = run_command_line(tmp_path, program.tosa, program.target, "speed")
-    assert_same_plan(program.npu, raw)
+    assert_same_plan(npu_of(program), raw)
 
 
 def test_every_npu_compiles_from_threads():
-    targets = [target for target in all_targets() if target.family] + [U55]
+    targets = [target for target in all_targets() if isinstance(target, EthosU)] + [U55]
     with ThreadPoolExecutor(4) as pool:
         programs = list(pool.map(lambda target: compile_for_npu(CNN, target), targets))
     assert programs[targets.index(U55)] == programs[-1]

@@ -21,7 +21,7 @@ from tosaic.importers.torch.aten.functions import (
 )
 from tosaic.importers.torch.table import builds, define
 from tosaic.importers.torch.values import converted, real
-from tosaic.ir import DType, Node, TensorType, constant, wide
+from tosaic.ir import DType, Node, TensorType, constant, high_precision
 from tosaic.ops import Operand, equal, greater, greater_equal, logical_not, maximum, minimum, where
 
 Scalable = TypeVar("Scalable", Node, Operand)
@@ -65,7 +65,7 @@ def divide(x: Operand, other: Operand) -> Node:
 
 def _floored(x: Node, y: Node) -> Node:
     """A product with 1/y can fall just short of an exact multiple, so the remainder corrects it."""
-    with wide():
+    with high_precision():
         guess = floor(divide(x, y))
         left = ops.mul(ops.sub(x, ops.mul(guess, y)), sign(y))
         correction = ops.sub(real(greater_equal(left, magnitude(y))), real(greater(0, left)))
@@ -95,7 +95,7 @@ def quotient(x: Operand, other: Operand, out: TensorType, rounding_mode: str | N
 
 def _remainder(x: Operand, y: Operand, out: TensorType, rounding_mode: str) -> Node:
     x, y = _nodes(x, y, out.dtype)
-    with wide():
+    with high_precision():
         multiple = ops.mul(quotient(x, y, out, rounding_mode), y)
     return ops.sub(x, multiple)
 
@@ -108,7 +108,7 @@ def power(x: Operand, exponent: Operand) -> Node:
         return fixed_power(x, exponent)
     x, exponent = _real(x), _real(exponent)
     if x.value is not None and bool((x.value > 0).all()):
-        with wide():
+        with high_precision():
             logarithm = ops.mul(exponent, constant(x.value.log()))
         return exp(logarithm)
     # POW is undefined for a negative base, and for 0 to the power 0.
@@ -156,7 +156,7 @@ def xlogy(x: Operand, other: Operand) -> Node:
 
 @builds("hypot")
 def hypot(x: Node, other: Node) -> Node:
-    with wide():
+    with high_precision():
         squares = ops.add(ops.mul(x, x), ops.mul(other, other))
     return sqrt(squares)
 

@@ -10,7 +10,7 @@ import torch
 
 from tosaic.importers.torch.table import builds, define
 from tosaic.importers.torch.values import real, truncated
-from tosaic.ir import DType, Node, constant, wide
+from tosaic.ir import DType, Node, constant, high_precision
 from tosaic.ops import Clamp, Function, add, div, equal, greater, maximum, minimum, mul, sub, where
 
 absolute, ceil, cos, erf = Function("ABS"), Function("CEIL"), Function("COS"), Function("ERF")
@@ -102,7 +102,7 @@ def asinh(x: Node) -> Node:
 
 @builds("atan2")
 def atan2(y: Node, other: Node) -> Node:
-    with wide():
+    with high_precision():
         rise, run = absolute(y), absolute(other)
         longer = maximum(rise, run)
         angle = atan(div(minimum(rise, run), where(greater(longer, TINY), longer, 1)))
@@ -129,7 +129,7 @@ def logit(x: Node, eps: float | None) -> Node:
 
 
 def log_add_exp(x: Node, other: Node, base: float = math.e) -> Node:
-    with wide():
+    with high_precision():
         excess = log1p(exp(mul(absolute(sub(x, other)), -math.log(base))))
     return add(maximum(x, other), mul(excess, 1 / math.log(base)))
 

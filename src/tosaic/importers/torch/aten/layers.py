@@ -45,9 +45,15 @@ def convolution(
     kernel, offset = known(weight, "weight"), bias.value if bias else None
     if transposed:
         crop, extra = [n for n, _ in edges], each(output_padding, count)
-        y = ops.transposed_convolution(x, kernel, offset, stride, crop, extra, dilation, groups)
+        scale = ops.given_scales(weight, 1)
+        scale = None if scale is None else scale.repeat(groups)
+        y = ops.transposed_convolution(
+            x, kernel, offset, stride, crop, extra, dilation, groups, scale
+        )
     else:
-        y = ops.convolution(x, kernel, offset, stride, edges, dilation, groups)
+        y = ops.convolution(
+            x, kernel, offset, stride, edges, dilation, groups, ops.given_scales(weight)
+        )
     return _affine(y, None, bias if offset is None else None, trailing=count)
 
 

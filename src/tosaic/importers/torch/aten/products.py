@@ -34,9 +34,9 @@ def linear(x: Node, weight: Node, bias: Node | None) -> Node:
     if weight.value is None or x.dtype is not DType.FLOAT32:
         y = matmul(x, ops.permute(weight, (1, 0)))
     elif bias is not None and bias.value is not None and bias.shape == weight.shape[:1]:
-        return ops.linear(x, weight.value, bias.value.float())
+        return ops.linear(x, weight.value, bias.value.float(), ops.given_scales(weight))
     else:
-        y = ops.linear(x, weight.value)
+        y = ops.linear(x, weight.value, None, ops.given_scales(weight))
     return y if bias is None else ops.add(y, bias)
 
 

@@ -58,7 +58,7 @@ def _rounded_already(x: Node, pin: ops.FakeQuant) -> bool:
         if node.value is not None:
             if not torch.equal(pin.evaluate(node.value), node.value):
                 return False
-        elif isinstance(node.op, ops.Constraint) or not getattr(node.op, "preserves_scale", False):
+        elif isinstance(node.op, ops.Constraint) or not ops.preserves_scale(node):
             return False
         waiting += node.inputs
         if isinstance(node.op, ops.Clamp):

@@ -11,7 +11,7 @@ from tosaic.importers.torch.aten.arithmetic import fixed_power
 from tosaic.importers.torch.aten.functions import absolute, exp, log, log_add_exp, sqrt
 from tosaic.importers.torch.table import builds, define
 from tosaic.importers.torch.values import converted, real
-from tosaic.ir import DType, Node, constant, wide
+from tosaic.ir import DType, Node, constant, high_precision
 
 Dims = int | Sequence[int] | None
 _MAX_SCAN_MATRIX = 1024
@@ -69,7 +69,7 @@ def variance(
 def deviation(
     x: Node, dim: Dims = None, unbiased: bool = True, correction: float | None = None
 ) -> Node:
-    with wide():
+    with high_precision():
         spread = variance(x, dim, unbiased, correction)
     return sqrt(spread)
 
@@ -83,7 +83,7 @@ def _with_mean(statistic: Callable[..., Node]) -> Callable[..., list[Node]]:
 
 @builds("logsumexp")
 def logsumexp(x: Node, dim: Dims) -> Node:
-    with wide():
+    with high_precision():
         peak = ops.largest(x, axes(x, dim))
         excess = log(ops.total(exp(ops.sub(x, peak)), axes(x, dim)))
     return ops.add(peak, excess)
@@ -93,7 +93,7 @@ def logsumexp(x: Node, dim: Dims) -> Node:
 def vector_norm(x: Node, ord: float, dim: Dims) -> Node:
     """The result is wide too, since it is nearly always a divisor."""
     over = axes(x, dim)
-    with wide():
+    with high_precision():
         if math.isinf(ord):
             return (ops.largest if ord > 0 else ops.smallest)(absolute(x), over)
         if ord == 0:
@@ -113,7 +113,7 @@ def distances(x: Node, x2: Node, p: float, **_: object) -> Node:
 @builds("prod")
 def product(x: Node, dim: int | None = None) -> Node:
     x, axis = line(x, dim)
-    with wide():
+    with high_precision():
         while (size := x.shape[axis]) > 1:
             x = ops.mul(*ops.chunks(ops.pad(x, axis, 0, size % 2, 1), axis, 2))
     return x
@@ -123,7 +123,7 @@ def _scan(x: Node, dim: int, combine: Callable[[Node, Node], Node]) -> Node:
     """Running results of an associative operation, in log₂(n) steps."""
     x, axis = line(x, dim)
     size, reach = x.shape[axis], 1
-    with wide():
+    with high_precision():
         while reach < size:
             earlier, later = (ops.narrow(x, axis, start, size - reach) for start in (0, reach))
             x = ops.concat([ops.narrow(x, axis, 0, reach), combine(earlier, later)], axis)

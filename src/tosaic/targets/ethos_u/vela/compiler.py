@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tosaic.errors import BackendError
-from tosaic.targets import EthosU
+from tosaic.targets.ethos_u.system import EthosU
 from tosaic.targets.tools import run_tool
 from tosaic.tosa.reader import deserialize, port_counts
 

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tosaic import tosa
-from tosaic.ir import DType, Graph, Node, constant, located, rebuild
-from tosaic.ops.lowering import copied, differ_by_leading_ones, reshaped, times_one
+from tosaic.ir import DType, Graph, Node, constant, derived_from, rebuild
+from tosaic.ops.lowering import reshaped
 from tosaic.ops.window import as_image
-from tosaic.targets import Target
 from tosaic.targets.ethos_u import limits
+from tosaic.targets.ethos_u.idioms import copied, differ_by_leading_ones, times_one
+from tosaic.targets.ethos_u.system import EthosU
 
 _Windowed = tosa.Conv2d | tosa.DepthwiseConv2d | tosa.MaxPool2d
 _InParts = tosa.Slice | tosa.Concat
@@ -20,9 +21,9 @@ _CHAINED = 3
 """So many element-wise operations may follow another in one chain on Ethos-U85."""
 
 
-def apply_workarounds(graph: Graph, npu: Target) -> Graph:
+def apply_workarounds(graph: Graph, npu: EthosU) -> Graph:
     graph = _mended(graph, npu, _widen_by_product)
-    if limits.is_small_npu(npu):
+    if limits.has_u55_commands(npu):
         graph = _mended(graph, npu, _scale_whole_tensors)
         graph = _mended(graph, npu, _broadcast_a_copy)
     else:
@@ -30,13 +31,13 @@ def apply_workarounds(graph: Graph, npu: Target) -> Graph:
     graph = _mended(graph, npu, _rescale_once)
     graph = _mended(graph, npu, _reduce_into_a_whole_tensor)
     graph = _mended(graph, npu, _copy_slices)
-    return Graph(graph.inputs, tuple(_kept(graph, y) for y in graph.outputs))
+    return graph.between(graph.inputs, (_kept(graph, y) for y in graph.outputs))
 
 
 class _Fusion:
     """Which RESCALEs become part of a neighbouring operation, by Vela's own rules."""
 
-    def __init__(self, graph: Graph, npu: Target) -> None:
+    def __init__(self, graph: Graph, npu: EthosU) -> None:
         self.npu, self._users, self._outputs = npu, graph.users, set(graph.outputs)
 
     def users(self, x: Node) -> Iterator[Node]:
@@ -80,7 +81,7 @@ class _Fusion:
         low, high = sorted(map(_factor, operands))
         if low == high == 1 or node.op.opcode in ("MUL", "INTDIV"):
             return low == high == 1
-        if not limits.is_small_npu(self.npu):
+        if not limits.has_u55_commands(self.npu):
             return True
         result = self.only_user(node)
         narrowed = result and isinstance(result.op, tosa.Rescale) and result.dtype.bits <= 16
@@ -88,7 +89,7 @@ class _Fusion:
         return bool(narrowed) and adds and limits.adder_scales(low, high, dtype.bits)
 
 
-def _mended(graph: Graph, npu: Target, mend: Callable[[_Fusion, Node, Node], Node]) -> Graph:
+def _mended(graph: Graph, npu: EthosU, mend: Callable[[_Fusion, Node, Node], Node]) -> Graph:
     """`mend` judges a node as it lies in the graph, and rewrites it with its new operands."""
     fusion = _Fusion(graph, npu)
     return rebuild(graph, lambda old, inputs: mend(fusion, old, old.reading(inputs)))
@@ -105,7 +106,7 @@ def _widen_by_product(fusion: _Fusion, old: Node, node: Node) -> Node:
         return node
     (x,), unit = node.inputs, _factor(node) == 1
     clamped = not (op.input_zp or unit or op.input_unsigned)
-    if not (clamped or (op.dtype is DType.INT32 and limits.is_small_npu(fusion.npu))):
+    if not (clamped or (op.dtype is DType.INT32 and limits.has_u55_commands(fusion.npu))):
         return node
     if x.value is not None:
         return constant(op.evaluate(x.value), op.dtype)
@@ -200,13 +201,15 @@ def _copy_slices(fusion: _Fusion, old: Node, node: Node) -> Node:
     return node.reading(map(operand, node.inputs))
 
 
-def _misreads(user: Node, part: Node, x: Node, npu: Target) -> bool:
+def _misreads(user: Node, part: Node, x: Node, npu: EthosU) -> bool:
     op = user.op
     if isinstance(op, tosa.Reshape | tosa.Transpose):
         return False
     if isinstance(op, _Reducing):  # Vela reshapes these, and then forgets the slice.
         return part.shape != part.inputs[0].shape or part.rank != x.rank
-    if isinstance(op, tosa.MatMul) and limits.is_small_npu(npu):  # It takes whole matrices only.
+    if isinstance(op, tosa.MatMul) and limits.has_u55_commands(
+        npu
+    ):  # It takes whole matrices only.
         return part.shape[-2:] != part.inputs[0].shape[-2:] or part.rank > 4
     if part.rank != x.rank:  # The user keeps its axis numbers, but gets the slice's rank.
         numbered = isinstance(op, tosa.Reverse)
@@ -233,7 +236,7 @@ def _kept(graph: Graph, y: Node) -> Node:
     )
     if not any(isinstance(user.op, merges) for x in views for user in graph.users[x]):
         return y
-    with located(y.origin):
+    with derived_from(y):
         return tosa.Slice((0,) * y.rank, y.shape)(y)
 
 

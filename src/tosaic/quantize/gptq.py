@@ -1,7 +1,7 @@
-"""Rounding in which the weights of later input channels make up for the errors of earlier ones.
+"""GPTQ: the weights of later input channels make up for the rounding errors of earlier ones.
 
-This is the method of GPTQ (Frantar et al., 2022). It works as far as the channels predict each
-other, and that is judged on other samples than the ones that it was learnt from.
+See Frantar et al., 2022. It works as far as the channels predict each other, and that is judged on
+other samples than the ones that it was learnt from.
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _BLOCK = 64
 
 
 @dataclass(frozen=True)
-class Compensation:
+class Gptq:
     order: Tensor
     """The input channels, the most important first."""
     feedback: Tensor
@@ -26,8 +26,8 @@ class Compensation:
     """For each channel, the share of its rounding noise that remains."""
 
     @staticmethod
-    def learn(halves: Tensor) -> "Compensation | None":
-        """From the products of each pair of channels' slopes, in each half of the samples."""
+    def learn(halves: Tensor) -> "Gptq | None":
+        """From the products of each pair of channels' gradients, in each half of the samples."""
         halves = halves.nan_to_num(0, 0, 0).double()
         sizes = halves.sum(0).diagonal()
         if not halves.diagonal(0, 1, 2).sum(1).min() > 0:
@@ -44,13 +44,11 @@ class Compensation:
         if trials[best].sum() > _LEAST_GAIN * second.trace():
             return None
         left = (trials[best] + 1e-300) / (second.diagonal() + 1e-3 * second.diagonal().mean())
-        return Compensation(
-            order, _feedback(first + second, best).float(), left[order.argsort()].float()
-        )
+        return Gptq(order, _feedback(first + second, best).float(), left[order.argsort()].float())
 
-    def round(self, weight: Tensor, top: int, gains: Tensor | None) -> Tensor:
-        """Whole numbers for weight[O, I], whose input channels have been given `gains`."""
-        ordered = torch.ones(len(self.order)) if gains is None else gains[self.order]
+    def round(self, weight: Tensor, top: int, equalization: Tensor | None) -> Tensor:
+        """Whole numbers for weight[O, I], whose input channels have those scales."""
+        ordered = torch.ones(len(self.order)) if equalization is None else equalization[self.order]
         feedback = (self.feedback * ordered[:, None] / ordered).numpy()
         wanted = weight.T[self.order].contiguous().numpy()
         whole, errors = np.empty_like(wanted), np.empty_like(wanted)

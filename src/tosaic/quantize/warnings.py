@@ -10,20 +10,13 @@ from tosaic.quantize.groups import distinct, real_operands
 from tosaic.quantize.planning import Plan
 from tosaic.quantize.statistics import Statistics
 
-_ENOUGH_SAMPLES = 8
 _FEWEST_STEPS = 8
 """A part of a concatenation that spans fewer steps than this is as good as lost."""
 _MOST_SATURATED = 0.02
 _MOST_OF_A_KIND = 3
 
 
-def hazards(statistics: Statistics, plan: Plan) -> Iterator[str]:
-    given = all(group.quant for group in statistics.groups.values())
-    if statistics.count < _ENOUGH_SAMPLES and statistics.graph.inputs and not given:
-        yield (
-            f"calibration had only {statistics.count} sample{'s' * (statistics.count > 1)}, so "
-            "other inputs may pass the ranges that it found; give 16 or more"
-        )
+def calibration_warnings(statistics: Statistics, plan: Plan) -> Iterator[str]:
     for kind in (_joined, _saturated, _dead):
         yield from list(dict.fromkeys(kind(statistics, plan)))[:_MOST_OF_A_KIND]
 
@@ -38,14 +31,16 @@ def _joined(statistics: Statistics, plan: Plan) -> Iterator[str]:
     for node, group in statistics.groups.items():
         if not isinstance(node.op, Concat) or any(isinstance(n.op, Masked) for n in group.sources):
             continue
-        spans = {}
+        ranges = {}
         for part in real_operands(node):
-            observer, gains = statistics.observers[part], plan.gains.get(part, 1.0)
-            stored = (observer.highs * gains).max() - (observer.lows * gains).min()
-            spans[observer.span] = stored.item() / plan.types[node].scale
-        varying = [span for span in spans if span[0] < span[1]]
-        narrow, wide = (pick(varying, key=spans.__getitem__, default=(0, 0)) for pick in (min, max))
-        if varying and spans[narrow] < min(_FEWEST_STEPS, spans[wide] / _FEWEST_STEPS):
+            observer, equalization = statistics.observers[part], plan.equalization.get(part, 1.0)
+            stored = (observer.highs * equalization).max() - (observer.lows * equalization).min()
+            ranges[observer.range] = stored.item() / plan.types[node].scale
+        varying = [bounds for bounds in ranges if bounds[0] < bounds[1]]
+        narrow, wide = (
+            pick(varying, key=ranges.__getitem__, default=(0, 0)) for pick in (min, max)
+        )
+        if varying and ranges[narrow] < min(_FEWEST_STEPS, ranges[wide] / _FEWEST_STEPS):
             leaves = not set(group.members).isdisjoint(statistics.graph.outputs)
             fix = (
                 "split_outputs=True" if leaves else f'overrides={{"{node.origin.module}": "int16"}}'
@@ -53,7 +48,7 @@ def _joined(statistics: Statistics, plan: Plan) -> Iterator[str]:
             yield (
                 f"{_described(node)} joins values from {narrow[0]:.3g} to {narrow[1]:.3g} with "
                 f"values from {wide[0]:.3g} to {wide[1]:.3g}, and one scale leaves the former "
-                f"{spans[narrow]:.1f} steps; use {fix}"
+                f"{ranges[narrow]:.1f} steps; use {fix}"
             )
 
 
@@ -78,11 +73,11 @@ def _saturated(statistics: Statistics, plan: Plan) -> Iterator[str]:
 
 
 def _dead(statistics: Statistics, plan: Plan) -> Iterator[str]:
-    graph = statistics.graph
-    state = graph.inputs[len(graph.inputs) - statistics.state_count :]
+    module = statistics.module
+    state = {x for slot in module.state for x in module.reads(slot)}
     for group in distinct(statistics.groups):
         source = group.sources[0]
-        silent = all(statistics.observers[node].span == (0, 0) for node in group.exits)
+        silent = all(statistics.observers[node].range == (0, 0) for node in group.exits)
         if silent and isinstance(source.op, Input | Conv) and source not in state:
             yield (
                 f"{_described(source)} was zero on every calibration sample, so its range is a "

@@ -1,7 +1,7 @@
-"""One way to lower a typed graph, and what Vela makes of it."""
+"""One function as TOSA, and what a target's own tools made of that."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tosaic.ir import Graph, Origin
@@ -13,7 +13,11 @@ from tosaic.tosa import Clamp, Rescale, Table
 class Built:
     graph: Graph
     tosa: bytes
-    npu: NpuProgram | None
+    npu: NpuProgram | None = None
+    recompile: Callable[[bytes], NpuProgram] | None = None
+    """Compiles other TOSA with the options that gave `npu`."""
+    verified: bool | None = None
+    notes: tuple[str, ...] = ()
 
     def costs(self) -> Iterator[tuple[Origin, NpuLayer]]:
         """An operation on a tensor that Vela made up counts towards the next named one."""

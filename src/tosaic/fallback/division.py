@@ -6,38 +6,42 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from tosaic.compiled import Program
 from tosaic.driver import compile_imported
+from tosaic.driver.budgets import check_budgets
 from tosaic.driver.options import Options
-from tosaic.driver.samples import samples
-from tosaic.driver.stated import PortType
-from tosaic.errors import GoalNotMet, InvalidInput
+from tosaic.driver.samples import Batcher, read_samples
+from tosaic.errors import InvalidInput
 from tosaic.fallback.partition import partition
 from tosaic.fallback.source import Source, as_exported, blank, has_fixed_shape
-from tosaic.importers.torch import Tensorlike, import_program
+from tosaic.importers import Tensorlike
+from tosaic.importers.torch import import_program
 from tosaic.importers.torch.origins import origin_of
-from tosaic.ir import Origin, unsupported
-from tosaic.program import Program
-from tosaic.program.split import Flow, Step
-from tosaic.quantize.settings import selects
+from tosaic.ir import FORWARD, Origin, unsupported
+from tosaic.ports.port_type import PortType
+from tosaic.program.steps import Step
+from tosaic.quantize.overrides import matching
 from tosaic.report import Layer, Report
 
 
 @dataclass(frozen=True)
-class Plan:
-    flow: Flow
+class Division:
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
     bodies: list[Program | fx.GraphModule]
     """For each step, what the target or the CPU runs."""
     blanks: list[tuple[Tensor, ...]]
     """For each step, inputs to trace it with."""
     report: Report
-    samples: list[list[Tensor]]
+    samples: list[Sequence[Tensor]]
 
 
-def plan(source: Source, calibration: Iterable[Any] | None, options: Options) -> Plan:
+def divide(source: Source, calibration: Iterable[Any] | None, options: Options) -> Division:
     _check(source, options)
     parts, refused = partition(source, options)
     slots = [Tensorlike(x.name, tuple(blank(x).shape), blank(x).dtype) for x in source.inputs]
-    given = [] if calibration is None else list(samples(calibration, slots))
+    stream = () if calibration is None else read_samples(calibration, [Batcher(FORWARD, slots)])
+    given = [sample.inputs for sample in stream if sample]
     values = {node: i for i, node in enumerate(source.inputs)}
     steps, bodies = [], list[Program | fx.GraphModule]()
     stored: dict[str, PortType] = {}
@@ -75,23 +79,18 @@ def plan(source: Source, calibration: Iterable[Any] | None, options: Options) ->
     programs = [body for body in bodies if isinstance(body, Program)]
     host = [node for part in parts if part.on_host for node in part.calls]
     report = _report(programs, host, refused, options)
-    if options.flash and (report.flash_bytes or 0) > options.flash:
-        raise GoalNotMet(
-            f"the NPU's parts take {report.flash_bytes:,} bytes of flash, not {options.flash:,}",
-            "raise the budget, or make the model smaller",
-        )
+    check_budgets(report)
     nodes = list(values)
     blanks = [tuple(blank(nodes[i]) for i in step.inputs) for step in steps]
-    flow = Flow(tuple(steps), tuple(values[y] for y in source.outputs))
-    return Plan(flow, bodies, blanks, report, given)
+    results = tuple(values[y] for y in source.outputs)
+    return Division(tuple(steps), results, bodies, blanks, report, given)
 
 
 def _overrides_for(part: fx.GraphModule, source: Source, options: Options) -> dict[str, str]:
     """Leaves out those meant for other parts. One that matches nothing stays, to be refused."""
 
     def matches(key: str, nodes: Iterable[fx.Node]) -> bool:
-        modules = (module for node in nodes for module in origin_of(node, Origin()).modules)
-        return any(selects(key, module) for module in modules)
+        return any(matching([key], origin_of(node, Origin())) for node in nodes)
 
     calls = [node for node in part.graph.nodes if node.op == "call_function"]
     overrides = options.overrides.items()
@@ -145,7 +144,12 @@ def _report(
         options.target.name,
         figure("precision", max) or options.precision,
         **{name: figure(name) for name in ("cycles", "seconds", "macs", "flash_bytes")},
-        **{name: figure(name, max) for name in ("sram_bytes", "sram_limit", "flash_limit")},
+        **{name: figure(name, max) for name in ("sram_bytes", "dram_bytes")},
+        sram_limit=options.sram,
+        dram_limit=options.dram,
+        flash_limit=options.flash,
+        seconds_limit=options.latency,
+        verified=figure("verified", all),
         layers=tuple(layers.values()),
         warnings=tuple(dict.fromkeys(text for report in reports for text in report.warnings)),
         notes=tuple(dict.fromkeys([*notes, *(text for r in reports for text in r.notes)])),

@@ -1,6 +1,5 @@
-"""What the user states about ports, as changes to the graph."""
+"""What the user asks of the ports, as changes to the graph."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,92 +7,87 @@ import torch
 
 from tosaic import ops
 from tosaic.choices import choose
+from tosaic.driver.options import Options
 from tosaic.errors import InvalidInput
-from tosaic.importers.torch import Imported, Tensorlike
-from tosaic.ir import DType, Graph, Input, Node, Origin, Quant, TensorType, located, rebuild, wide
+from tosaic.importers import Imported, Interface, Tensorlike
+from tosaic.ir import (
+    DType,
+    Graph,
+    Input,
+    Module,
+    Node,
+    Origin,
+    Quant,
+    TensorType,
+    derived_from,
+    high_precision,
+    located,
+    rebuild,
+)
 from tosaic.ops.port_types import Convert, signed
-from tosaic.ports.camera import WHITE, Camera, Feed, dtype_name
+from tosaic.passes import LayoutRequest
+from tosaic.ports.camera import WHITE, Camera, Feed
+from tosaic.ports.port_type import PortType
 from tosaic.targets import Target
 
-
-@dataclass(frozen=True)
-class PortType:
-    """How the device stores an input or an output: real = (stored − zero_point) × scale.
-
-    Args:
-        dtype: "int8", "uint8" or "int16".
-        scale: By default the compiler chooses it, and the zero point with it.
-        zero_point: 0 by default, and always for int16.
-    """
-
-    dtype: str
-    scale: float | None = None
-    zero_point: int = 0
-
-    def __post_init__(self) -> None:
-        name = choose("type of port", dtype_name(self.dtype), ["int8", "uint8", "int16"])
-        dtype, scale, zero_point = DType[name.upper()], self.scale, self.zero_point
-        if scale is None and zero_point:
-            raise InvalidInput("a zero point needs a scale", "give both, or neither")
-        if scale is not None and (isinstance(scale, str) or not 0 < scale < math.inf):
-            raise InvalidInput(f"a port's scale cannot be {scale!r}", "give a number above 0")
-        if zero_point not in ([0] if name == "int16" else range(dtype.min, dtype.max + 1)):
-            fix = "give 0 for int16, and otherwise a whole number that the type can hold"
-            raise InvalidInput(f"{zero_point} cannot be a zero point of {name}", fix)
-        vars(self).update(dtype=name, scale=scale and float(scale), zero_point=int(zero_point))
+_Ports = Mapping[str, Camera | PortType]
 
 
 @dataclass(frozen=True)
-class Statements:
-    """By position among the model's inputs, and among its outputs."""
+class PortRequests:
+    """For one function, by position among its inputs and among its outputs."""
 
     feeds: Mapping[int, Feed]
     inputs: Mapping[int, PortType]
     outputs: Mapping[int, PortType]
     floating: bool
+    channels_last: bool
 
     @staticmethod
-    def about(
-        imported: Imported, ports: Mapping[str, Camera | PortType], target: Target
-    ) -> "Statements":
-        sides = imported.inputs, imported.outputs
-        names = [x.name for side in sides for x in side]
-        ports = {k if k in names else choose("port", k, names): v for k, v in ports.items()}
+    def of(interface: Interface, ports: _Ports, options: Options) -> "PortRequests":
+        sides, target = (interface.inputs, interface.outputs), options.target
+        ports = {x.name: ports[x.name] for side in sides for x in side if x.name in ports}
         feeds = {
             i: Feed(camera, x.name, x.shape, x.torch_dtype)
-            for i, x in enumerate(imported.inputs)
+            for i, x in enumerate(interface.inputs)
             if isinstance(camera := ports.get(x.name), Camera)
         }
-        for name, stated in ports.items():
-            if not isinstance(stated, PortType) and name not in (f.name for f in feeds.values()):
+        for name, request in ports.items():
+            if not isinstance(request, PortType) and name not in (f.name for f in feeds.values()):
                 raise InvalidInput(
-                    f"port {name} cannot be {stated!r}",
+                    f"port {name} cannot be {request!r}",
                     "give a tosaic.PortType, or for an input a tosaic.Camera",
                 )
         inputs, outputs = (_port_types(side, ports, target) for side in sides)
         inputs |= {i: _frame_type(feed, target) for i, feed in feeds.items()}
-        return Statements(feeds, inputs, outputs, target.floating)
+        return PortRequests(
+            feeds, inputs, outputs, target.floating, options.layout == "channels_last"
+        )
+
+    @property
+    def layout(self) -> LayoutRequest:
+        return LayoutRequest(self.channels_last, {i: x.permutation for i, x in self.feeds.items()})
 
     def zero_level(self, index: int) -> int:
         """The graph takes a frame as its levels less this one."""
         return self.inputs[index].zero_point - self.feeds[index].black
 
-    def pinned(self, graph: Graph, fine: bool) -> Graph:
-        """The float graph, reading frames, and with a pin that tells the quantiser each type.
+    def constrained(self, graph: Graph, fine: bool) -> Graph:
+        """The float graph, reading frames, with constraints that give the quantiser each type.
 
         Unless the graph is `fine`, the level that is nearest to the mean will do as padding.
         """
         entries: dict[Node, Node] = {}
         inputs = list(graph.inputs)
-        for i, stated in self.inputs.items():
+        for i, request in self.inputs.items():
             x = inputs[i]
             if feed := self.feeds.get(i):
                 inputs[i] = Input(feed.name, TensorType(x.shape, DType.FLOAT32))()
-                with located(_first_use(graph, x)), wide(fine):
-                    real = inputs[i] if self.floating else _pin(inputs[i], stated)
+                with located(_first_use(graph, x)), high_precision(fine):
+                    real = inputs[i] if self.floating else _constrain(inputs[i], request)
                     entries[x] = ops.cast(_normalized(real, feed, self.zero_level(i)), x.dtype)
             else:
-                entries[x] = _pin(x, stated)
+                entries[x] = _constrain(x, request)
 
         def visit(node: Node, operands: tuple[Node, ...]) -> Node:
             # Pixels are whole, so a uint8 model may move them and cast them as reals.
@@ -107,13 +101,16 @@ class Statements:
 
         whole = {x for x in entries.values() if isinstance(x.op, ops.Cast)}
         outputs = rebuild(graph, visit).outputs
-        return Graph(
-            tuple(inputs), tuple(_pin(y, self.outputs.get(i)) for i, y in enumerate(outputs))
+        return graph.between(
+            inputs, (_constrain(y, self.outputs.get(i)) for i, y in enumerate(outputs))
         )
 
-    def stored(self, graph: Graph, state_count: int) -> Graph:
-        """The typed graph, with each port in its stated type, and state the same at both ends."""
-        inputs = [x.typed(_stated_type(x, self.inputs.get(i))) for i, x in enumerate(graph.inputs)]
+    def converted(self, graph: Graph, slots: Mapping[str, TensorType]) -> Graph:
+        """The typed graph, with each port in its requested type, and state in its slot's."""
+        inputs = [
+            x.typed(_requested_type(x, self.inputs.get(i))) for i, x in enumerate(graph.arguments)
+        ]
+        inputs += [x.typed(slots[slot]) for slot, x in graph.state_in.items()]
         ports = dict(zip(graph.inputs, inputs, strict=True))
 
         def visit(node: Node, operands: tuple[Node, ...]) -> Node:
@@ -125,13 +122,27 @@ class Statements:
                 return Convert()(ports[node]).typed(node.type)
 
         outputs = list(rebuild(graph, visit).outputs)
-        for i, y in enumerate(outputs):
-            later = i - len(outputs)
-            carried = later >= -state_count
-            with located(y.origin):
-                wanted = inputs[later].type if carried else _stated_type(y, self.outputs.get(i))
+        types = [_requested_type(y, self.outputs.get(i)) for i, y in enumerate(graph.results)]
+        for i, wanted in enumerate([*types, *(slots[slot] for slot in graph.writes)]):
+            with derived_from(y := outputs[i]):
                 outputs[i] = y if y.type == wanted else Convert()(y).typed(wanted)
-        return Graph(tuple(inputs), tuple(outputs))
+        return graph.between(inputs, outputs)
+
+
+def resolve_ports(imported: Imported, options: Options) -> dict[str, PortRequests]:
+    """A name stands for the port of that name in every function."""
+    interfaces = imported.interfaces
+    names = [x.name for each in interfaces.values() for x in each.inputs + each.outputs]
+    ports = {k if k in names else choose("port", k, names): v for k, v in options.ports.items()}
+    return {name: PortRequests.of(each, ports, options) for name, each in interfaces.items()}
+
+
+def constrain_ports(
+    module: Module, requests: Mapping[str, PortRequests], options: Options
+) -> Module:
+    fine = options.precision == "int16"
+    functions = {name: requests[name].constrained(f, fine) for name, f in module.functions.items()}
+    return Module(functions, module.state)
 
 
 def _first_use(graph: Graph, x: Node) -> Origin:
@@ -140,19 +151,19 @@ def _first_use(graph: Graph, x: Node) -> Origin:
 
 
 def _port_types(
-    tensors: Sequence[Tensorlike], ports: Mapping[str, Camera | PortType], target: Target
+    tensors: Sequence[Tensorlike], ports: _Ports, target: Target
 ) -> dict[int, PortType]:
     types = {}
     for i, x in enumerate(tensors):
-        if not isinstance(stated := ports.get(x.name), PortType):
+        if not isinstance(request := ports.get(x.name), PortType):
             continue
         if target.floating:
             cause = f"{target} computes in float32, so port {x.name} is not quantised"
             raise InvalidInput(cause, "leave out its type, or choose an integer target")
-        if not x.torch_dtype.is_floating_point and stated.scale is not None:
+        if not x.torch_dtype.is_floating_point and request.scale is not None:
             cause = f"port {x.name} is {x.torch_dtype}, and whole numbers have no scale"
             raise InvalidInput(cause, "give its type alone")
-        types[i] = stated if x.torch_dtype.is_floating_point else replace(stated, scale=1)
+        types[i] = request if x.torch_dtype.is_floating_point else replace(request, scale=1)
     return types
 
 
@@ -173,21 +184,21 @@ def _normalized(frame: Node, feed: Feed, zero_level: int) -> Node:
     return ops.take(x, feed.axis, feed.swapped(torch.arange(feed.channels)).tolist())
 
 
-def _pin(x: Node, stated: PortType | None) -> Node:
-    if stated is None or x.dtype is not DType.FLOAT32:
+def _constrain(x: Node, request: PortType | None) -> Node:
+    if request is None or x.dtype is not DType.FLOAT32:
         return x
-    stored = signed(_stated_type(x, stated))
-    with located(x.origin):
-        return ops.Constraint(stored.dtype, stored.quant if stated.scale else None)(x)
+    stored = signed(_requested_type(x, request))
+    with derived_from(x):
+        return ops.Constraint(stored.dtype, stored.quant if request.scale else None)(x)
 
 
-def _stated_type(x: Node, stated: PortType | None) -> TensorType:
-    """Where no scale is stated, the one that covers what the quantiser chose for `x`."""
-    if stated is None:
+def _requested_type(x: Node, request: PortType | None) -> TensorType:
+    """Where no scale is given, the one that covers what the quantiser chose for `x`."""
+    if request is None:
         return x.type
-    dtype = DType[stated.dtype.upper()]
-    if stated.scale is not None:
-        return TensorType(x.shape, dtype, Quant(stated.scale, stated.zero_point))
+    dtype = DType[request.dtype.upper()]
+    if request.scale is not None:
+        return TensorType(x.shape, dtype, Quant(request.scale, request.zero_point))
     if x.type.quant and x.dtype.bits == dtype.bits:
         return TensorType(
             x.shape, dtype, Quant(x.type.scale, x.type.zero_point + dtype.min - x.dtype.min)

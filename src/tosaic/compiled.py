@@ -1,0 +1,125 @@
+"""A compiled model, as its user holds it. Only the members that docs/api.md lists are public."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from tosaic.export.formats import export
+from tosaic.export.vgf import vgf_files
+from tosaic.ports.port import Port
+from tosaic.program import Executable
+from tosaic.program.folder import SavedFolder, write_folder
+from tosaic.program.manifest import read_executable, write_executable
+from tosaic.report import Report
+
+
+class EntryPoint:
+    """One method of a program. It shares the program's state with the others."""
+
+    def __init__(self, program: "Program", name: str) -> None:
+        self._program, self._name = program, name
+        self._method = program.executable.methods[name]
+        self.inputs, self.outputs = self._method.signature.inputs, self._method.signature.outputs
+
+    @property
+    def report(self) -> Report:
+        return self._program.report.methods[self._name]
+
+    @property
+    def tosa(self) -> bytes:
+        """Empty if the method is not one TOSA graph."""
+        return step.tosa if (step := self._method.only_step) else b""
+
+    def run(self, /, *inputs: Any, **named: Any) -> Any:
+        """Simulates one call, with tensors in and out as the model has them."""
+        signature, state = self._method.signature, self._program.stored_state
+        stored = [*signature.encode(inputs, named), *(state[slot] for slot in signature.reads)]
+        results, count = self._method.run(stored), len(self.outputs)
+        state.update(zip(signature.writes, results[count:], strict=True))
+        return signature.decode(results[:count])
+
+    def __repr__(self) -> str:
+        def listed(ports: tuple[Port, ...]) -> str:
+            return ", ".join(f"{p.name}: {p.dtype}{list(p.device_shape)}" for p in ports)
+
+        return f"({listed(self.inputs)}) -> ({listed(self.outputs)})"
+
+
+class Program:
+    """What `tosaic.compile` and `tosaic.load` return."""
+
+    def __init__(self, executable: Executable, report: Report, recipe: str | None = None) -> None:
+        self.executable, self.report, self.recipe = executable, report, recipe
+        self.target = executable.target
+        self.stored_state: dict[str, Tensor]
+        self.reset()
+
+    @property
+    def methods(self) -> dict[str, EntryPoint]:
+        return {name: EntryPoint(self, name) for name in self.executable.methods}
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return self._main.inputs
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return self._main.outputs
+
+    @property
+    def tosa(self) -> bytes:
+        return self._main.tosa
+
+    def run(self, /, *inputs: Any, **named: Any) -> Any:
+        """Simulates one call, with tensors in and out as the model has them.
+
+        For integers this is bit-exact with the TOSA graph. A buffer that the model mutates keeps
+        its value for the next call.
+        """
+        return self._main.run(*inputs, **named)
+
+    def reset(self) -> None:
+        """Gives every buffer that the model mutates its initial value again."""
+        self.stored_state = {state.name: state.initial for state in self.executable.state}
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the program into a folder, new or not. If this fails, the folder is as it was."""
+        files = vgf_files(self.executable)
+        files["report.json"] = self.report.to_json().encode()
+        files["report.html"] = self.report.to_html().encode()
+        if self.recipe is not None:
+            files["recipe.json"] = self.recipe.encode()
+        entries = write_executable(self.executable, files)
+        write_folder(Path(folder), entries | {"host_ops": self.report.host_ops}, files)
+
+    def export(self, path: str | os.PathLike[str], format: str | None = None) -> list[Path]:
+        """Writes what firmware loads, and returns the files' paths.
+
+        `format` is "c", "pte", "pte-quantized", "tflite", "vgf" or "tosa"; by default the path's
+        suffix says which. A C bundle is four files beside NAME.c, or inside a folder.
+        """
+        return export(self.executable, Path(path), format, self.report.host_ops)
+
+    def __repr__(self) -> str:
+        named = len(methods := self.methods) > 1
+        listed = "; ".join(f"{name * named}{method!r}" for name, method in methods.items())
+        return f"<Program for {self.target}: {listed}>"
+
+    @property
+    def _main(self) -> EntryPoint:
+        return EntryPoint(self, self.executable.main)
+
+
+def load(folder: str | os.PathLike[str]) -> Program:
+    """A program that `Program.save` wrote. Nothing in the folder is unpickled or imported."""
+    saved = SavedFolder(Path(folder))
+    try:
+        return Program(
+            read_executable(saved),
+            Report.from_json(saved.read("report.json")),
+            saved.read("recipe.json").decode() if "recipe.json" in saved else None,
+        )
+    except (AttributeError, LookupError, TypeError) as error:
+        raise saved.damaged(f"its files are not as tosaic writes them ({error!r})") from error

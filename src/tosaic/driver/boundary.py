@@ -1,0 +1,96 @@
+"""The boundary between the model's tensors and those of the module that is compiled."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from tosaic.driver.port_requests import PortRequests
+from tosaic.importers import Imported, Tensorlike
+from tosaic.ir import Call, DType, Graph, Module, Node
+from tosaic.passes import Layout
+from tosaic.passes.layout import to_device, to_model
+from tosaic.ports.port import Port, State
+from tosaic.program import Signature, describe_structure
+
+
+@dataclass(frozen=True)
+class Boundary:
+    imported: Imported
+    requests: Mapping[str, PortRequests]
+    layouts: Mapping[str, Layout]
+
+    def as_imported(self, call: Call) -> Call:
+        """A call of the model, in the imported module's types. A frame's pixels are whole."""
+        values, graph = list(call.inputs), self.imported.module.functions[call.function]
+        for i, feed in self.requests[call.function].feeds.items():
+            values[i] = feed.normalized(feed.levels(values[i]))
+        pairs = zip(values, graph.arguments, strict=True)
+        return Call(call.function, [x.to(node.dtype.storage) for x, node in pairs])
+
+    def enter(self, call: Call) -> Call:
+        """A call of the model, as one of the optimised module."""
+        requests, orders = self.requests[call.function], self.layouts[call.function].inputs
+        graph = self.imported.module.functions[call.function]
+        values = [
+            x.to(node.dtype.storage) for x, node in zip(call.inputs, graph.inputs, strict=False)
+        ]
+        for i, feed in requests.feeds.items():
+            values[i] = (feed.levels(call.inputs[i]) - requests.zero_level(i)).float()
+        return Call(call.function, list(map(to_device, values, orders)))
+
+    def leave(self, function: str, results: Sequence[Tensor]) -> list[Tensor]:
+        """The optimised module's results, in the model's shapes."""
+        shapes = (y.shape for y in self.imported.interfaces[function].outputs)
+        return list(map(to_model, results, shapes, self.layouts[function].outputs))
+
+    def converted(self, typed: Module) -> Module:
+        """The module that is ready to lower: every port and slot has its stored type."""
+        slots = {slot: typed.reads(slot)[0].type for slot in typed.state}
+        return Module(
+            {name: self.requests[name].converted(f, slots) for name, f in typed.functions.items()},
+            typed.state,
+        )
+
+    def signature(self, function: str, lowered: Graph) -> Signature:
+        interface, layout = self.imported.interfaces[function], self.layouts[function]
+        inputs = list(_ports(interface.inputs, lowered.arguments, layout.inputs))
+        for i, feed in self.requests[function].feeds.items():
+            inputs[i] = replace(inputs[i], scale=None, zero_point=None, camera=feed.camera)
+        return Signature(
+            tuple(inputs),
+            tuple(_ports(interface.outputs, lowered.results, layout.outputs)),
+            describe_structure(interface.out_spec, interface.literals),
+            lowered.reads,
+            lowered.writes,
+        )
+
+    def state(self, lowered: Module) -> Iterator[State]:
+        for slot, initial in lowered.state.items():
+            node, shape = lowered.reads(slot)[0], tuple(self.imported.module.state[slot].shape)
+            quantisation = _quantisation(node, initial.dtype)
+            stored = node.type.encode(initial)
+            yield State(slot, shape, node.shape, str(node.dtype), *quantisation, stored)
+
+
+def _ports(
+    tensors: Sequence[Tensorlike], nodes: Sequence[Node], orders: Sequence[tuple[int, ...]]
+) -> Iterator[Port]:
+    for index, (tensor, node) in enumerate(zip(tensors, nodes, strict=True)):
+        yield Port(
+            tensor.name,
+            index,
+            tensor.shape,
+            orders[index],
+            node.shape,
+            str(node.dtype),
+            *_quantisation(node, tensor.torch_dtype),
+            str(tensor.torch_dtype).removeprefix("torch."),
+        )
+
+
+def _quantisation(node: Node, dtype: torch.dtype) -> tuple[float | None, int | None]:
+    if node.dtype is DType.FLOAT32 or not dtype.is_floating_point:
+        return None, None
+    return node.type.scale, node.type.zero_point

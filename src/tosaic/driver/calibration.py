@@ -1,0 +1,148 @@
+"""One pass over the samples, which fits ranges to most and holds the rest out to judge them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
+
+from torch import Tensor
+
+from tosaic.driver.boundary import Boundary
+from tosaic.driver.samples import Sample, Stream
+from tosaic.driver.validation import Validator, outliers
+from tosaic.ir import Instance, Module, evaluate
+from tosaic.quantize import Calibrator, Statistics
+from tosaic.quantize.costs import products
+from tosaic.quantize.statistics import sample_capacity
+from tosaic.quantize.thinning import Thinned
+
+ENOUGH_SAMPLES = 8
+_HELD_OUT_EVERY = 4
+_LEAST_MEASURED = 5
+_MOST_IN_A_STREAM = 1024
+_WORK_BUDGET = 2e9
+"""For measuring accuracy, in multiply-accumulates: about a third of a second on one core."""
+_NODE_WORK, _ELEMENT_WORK = 1e6, 100
+"""What the simulator spends on each node and each element of a result, in the same unit."""
+_STREAM_EFFORT, _FLOOR_EFFORT = 5, 10
+"""Drift needs many calls to show, and a promise needs more evidence than a report."""
+
+
+class Calibration:
+    def __init__(self, module: Module, boundary: Boundary, stream: Stream, floor: bool) -> None:
+        self._module, self._boundary = module, boundary
+        self._calibrator, self._capacity = Calibrator(module), _capacity(module, floor)
+        self._counts: Counter[str] = Counter()
+        self._held_out: dict[Sample, Sequence[Tensor]] = {}
+        """Each with all of its function's inputs, state included."""
+        self._peaks: dict[tuple[str, str], list[tuple[float, int]]] = defaultdict(list)
+        self._measured = self._read_stream(stream) if module.state else self._read_set(stream)
+        least = _HELD_OUT_EVERY if floor else ENOUGH_SAMPLES
+        self._observe([x for x in self._held_out if self._counts[x.function] < least])
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self._held_out)
+
+    def statistics(self) -> Statistics:
+        return self._calibrator.statistics()
+
+    def refit(self) -> Statistics:
+        """Of every sample, the held-out ones too."""
+        self._observe(list(self._held_out))
+        return self.statistics()
+
+    def validator(self) -> Validator:
+        odd = {number for _, numbers in self._outliers() for number in numbers}
+        return Validator(self._boundary, self._measured, set(self._held_out), odd)
+
+    def warnings(self, scales_are_given: bool) -> Iterator[str]:
+        fewest = min(self._counts.values())
+        if fewest < ENOUGH_SAMPLES and self._module.arguments and not scales_are_given:
+            yield (
+                f"calibration had only {fewest} sample{'s' * (fewest > 1)}, so other inputs may "
+                "pass the ranges that it found, and measure worse; give 16 or more"
+            )
+        for name, numbers in self._outliers():
+            listed = ", ".join(map(str, sorted(set(numbers))))
+            yield (
+                f"calibration sample {listed} is an outlier: its {name} is far larger than in any "
+                "other, and sets the ranges for all; drop it, or prepare it like the rest"
+            )
+
+    def _read_set(self, stream: Stream) -> list[Sample | None]:
+        """Independent calls. What is kept of each function's is spread over all the data."""
+        share = max(self._capacity // len(self._module.functions), _LEAST_MEASURED)
+        unseen = defaultdict[str, Thinned[Sample]](partial(Thinned, share - max(share // 4, 1)))
+        fitted = defaultdict[str, Thinned[Sample]](partial(Thinned, share))
+        for sample in filter(None, stream):
+            self._held_out[sample] = self._boundary.enter(sample).inputs
+            if self._is_held_out(sample):
+                self._observe(unseen[sample.function].add(sample))
+            else:
+                fitted[sample.function].add(sample)
+                self._observe([sample])
+        measured: list[Sample | None] = []
+        for name, kept in fitted.items():
+            measured += [*unseen[name].items, *kept.items][:share]
+        return measured
+
+    def _read_stream(self, stream: Stream) -> list[Sample | None]:
+        """Calls that pass state on. The first ones are kept, to be replayed in order."""
+        kept: list[Sample | None] = []
+        held_out = False
+
+        def execute(function: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+            if held_out:
+                return evaluate(self._module.functions[function], inputs)
+            return self._calibrator.observe(function, inputs)
+
+        instance = Instance(self._module, execute)
+        for sample in stream:
+            keeps = len(kept) < self._capacity
+            kept += [sample] * keeps
+            if sample is None:
+                instance.reset()
+                continue
+            call = self._boundary.enter(sample)
+            if held_out := self._is_held_out(sample) and keeps:
+                self._held_out[sample] = instance.inputs(call)
+            instance(call)
+        return kept
+
+    def _is_held_out(self, sample: Sample) -> bool:
+        """Counts a sample. One in four is held out, at a place that shifts, to miss any period."""
+        inputs = self._boundary.imported.interfaces[sample.function].inputs
+        for x, like in zip(sample.inputs, inputs, strict=True):
+            if like.torch_dtype.is_floating_point:
+                peak = x.float().abs().max().item()
+                self._peaks[sample.function, like.name].append((peak, sample.number))
+        block, place = divmod(self._counts[sample.function], _HELD_OUT_EVERY)
+        self._counts[sample.function] += 1
+        return (block + place + 1) % _HELD_OUT_EVERY == 0
+
+    def _observe(self, samples: list[Sample]) -> None:
+        for sample in samples:
+            self._calibrator.observe(sample.function, self._held_out.pop(sample))
+
+    def _outliers(self) -> Iterator[tuple[str, list[int]]]:
+        for (_, name), peaks in self._peaks.items():
+            if odd := outliers([peak for peak, _ in peaks]):
+                yield name, [peaks[i][1] for i in odd]
+
+
+def validator_without_calibration(module: Module, boundary: Boundary, stream: Stream) -> Validator:
+    """For scales that were fitted earlier, perhaps to these very samples."""
+    return Validator(boundary, list(islice(stream, _capacity(module, floor=False))), set(), set())
+
+
+def _capacity(module: Module, floor: bool) -> int:
+    """How many calls accuracy is measured on. It follows from sizes, and never from timing."""
+    nodes = (node for node in module.graph.nodes if node.inputs)
+    work = sum(_NODE_WORK + _ELEMENT_WORK * node.size + products(node) for node in nodes)
+    effort = _FLOOR_EFFORT if floor else _STREAM_EFFORT if module.state else 1
+    affordable = int(effort * _WORK_BUDGET * len(module.functions) / (work or 1))
+    if not module.state:
+        return max(min(affordable, sample_capacity(module.graph.inputs)), _LEAST_MEASURED)
+    room = sample_capacity(module.graph.inputs, _MOST_IN_A_STREAM)
+    return max(min(affordable, _HELD_OUT_EVERY * room, _MOST_IN_A_STREAM), 2 * ENOUGH_SAMPLES)

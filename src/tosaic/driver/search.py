@@ -1,0 +1,60 @@
+"""What the searches for a budget and for a floor share. Each varies how much accuracy is worth."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tosaic.driver.candidate import Context, Planned
+from tosaic.driver.validation import Validator
+from tosaic.progress import track
+from tosaic.quantize import Planner, Settings, Statistics
+
+_BISECTIONS = 3
+
+
+@dataclass(frozen=True)
+class Found:
+    candidate: Planned
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+class Search:
+    """Makes candidates. Settings that lead to the same recipe share one."""
+
+    def __init__(self, context: Context, statistics: Statistics, validator: Validator) -> None:
+        self.context, self.statistics, self._validator = context, statistics, validator
+        self._planners: dict[tuple[bool, bool], Planner] = {}
+        self._candidates: list[Planned] = []
+
+    @property
+    def usual(self) -> Planned:
+        """The candidate that a compile with no floor and no budget takes."""
+        options = self.context.options
+        return self.candidate(options.settings, options.effort == "max")
+
+    def candidate(
+        self, settings: Settings, thorough: bool = False, cautious: bool = False
+    ) -> Planned:
+        if (key := (thorough, cautious)) not in self._planners:
+            self._planners[key] = Planner(self.statistics, self.context.backend.cost_model, *key)
+        plan = self._planners[key].plan(settings)
+        for candidate in self._candidates:
+            if candidate.plan.recipe == plan.recipe:
+                return candidate
+        self._candidates.append(Planned(self.context, self._validator, plan))
+        return self._candidates[-1]
+
+
+def first_passing(
+    passes: Callable[[float], bool], values: Sequence[int], what: str
+) -> float | None:
+    """The first of `values` that passes, moved back towards the one before while it still does."""
+    for i in track(range(len(values)), what):
+        if passes(values[i]):
+            bad, good = float(values[max(i - 1, 0)]), float(values[i])
+            for _ in range(_BISECTIONS):
+                if abs(good - bad) > 1:
+                    middle = (bad + good) / 2
+                    bad, good = (bad, middle) if passes(middle) else (middle, good)
+            return good
+    return None

@@ -1,0 +1,108 @@
+"""Where a program's types come from: a search after calibration, a recipe, or the model itself."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tosaic import quantize
+from tosaic.driver.budgets import within_budgets
+from tosaic.driver.calibration import Calibration, validator_without_calibration
+from tosaic.driver.candidate import Candidate, Context, Planned
+from tosaic.driver.floors import FloorSearch
+from tosaic.driver.options import Options
+from tosaic.driver.samples import Batcher, Stream, read_samples
+from tosaic.driver.search import Found, Search
+from tosaic.driver.validation import Accuracy
+from tosaic.errors import GoalNotMet, InvalidInput
+from tosaic.quantize import Finding, Recipe
+
+_CLIPPED_DB = 3.0
+"""Held-out samples that do this much worse than the rest have passed the ranges."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    candidate: Candidate
+    recipe: Recipe | None = None
+    findings: dict[str, Finding] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    before_refit: Accuracy | None = None
+    """If the held-out samples had to be fitted too, what they measured while they were unseen."""
+
+
+def select(context: Context, calibration: Iterable[Any] | None) -> Selection:
+    module, boundary, options = context.module, context.boundary, context.options
+    batchers = [
+        Batcher(name, interface.inputs, boundary.requests[name].feeds.values())
+        for name, interface in boundary.imported.interfaces.items()
+    ]
+    stream, recipe = read_samples(calibration, batchers), None
+    if options.recipe:
+        recipe = quantize.migrated(_read_recipe(Path(options.recipe), options), module)
+        typed = quantize.apply(module, recipe).module
+    elif options.target.floating:
+        typed = module
+    elif calibration is None and quantize.arrives_quantised(module):
+        typed = quantize.apply_given_scales(module)
+    else:
+        return _calibrated(context, stream)
+    samples = () if calibration is None else stream
+    validator = validator_without_calibration(module, boundary, samples)
+    return Selection(Candidate(context, validator, typed), recipe)
+
+
+def _calibrated(context: Context, stream: Stream) -> Selection:
+    has_floor = context.options.has_floor
+    calibration = Calibration(context.module, context.boundary, stream, has_floor)
+    search = Search(context, calibration.statistics(), validator := calibration.validator())
+    given = all(group.quant for group in search.statistics.groups.values())
+    warnings, before_refit = tuple(calibration.warnings(given)), None
+
+    def best(search: Search) -> Found:
+        try:
+            return FloorSearch(search).best() if has_floor else within_budgets(search)
+        except GoalNotMet as error:
+            raise GoalNotMet("; ".join([error.cause, *warnings]), error.fix) from None
+
+    found = best(search)
+    usual = not has_floor or found.candidate is search.usual
+    if calibration.holds_out and usual and _clips_unseen_samples(found.candidate):
+        before_refit = found.candidate.accuracy
+        found = best(search := Search(context, calibration.refit(), validator))
+    chosen = found.candidate
+    diagnosis = quantize.diagnose(search.statistics, chosen.plan, chosen.applied)
+    warnings += diagnosis.warnings + found.warnings
+    recipe = chosen.plan.recipe
+    return Selection(chosen, recipe, diagnosis.modules, found.notes, warnings, before_refit)
+
+
+def _clips_unseen_samples(candidate: Planned) -> bool:
+    if candidate.context.options.effort == "default":
+        candidate.built()  # It will be needed, and saves lowering twice.
+    predicted_db = -10 * math.log10(candidate.plan.total_noise + 1e-30)
+    return any(
+        errors.unseen_db < min(errors.fitted_db, predicted_db) - _CLIPPED_DB
+        for errors in candidate.accuracy.outputs.values()
+    )
+
+
+def _read_recipe(path: Path, options: Options) -> Recipe:
+    path = path / "recipe.json" if path.is_dir() else path
+    try:
+        recipe = Recipe.from_json(path.read_text("utf-8-sig"))
+    except (OSError, UnicodeDecodeError) as error:
+        fix = "give the recipe.json of a saved program, or its folder"
+        raise InvalidInput(f"cannot read the recipe {path}: {error}", fix) from None
+    for what, made_for, asked in (
+        ("target", recipe.target, options.target.name),
+        ("layout", recipe.layout, options.layout),
+    ):
+        if made_for != asked:
+            raise InvalidInput(
+                f"the recipe was made for the {what} {made_for}, not {asked}",
+                f'use {what}="{made_for}", or compile with calibration data',
+            )
+    return recipe

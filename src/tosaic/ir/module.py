@@ -1,0 +1,88 @@
+"""The unit of compilation: several functions that share constants and named state."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+
+from torch import Tensor
+
+from tosaic.ir.graph import Graph, Node
+
+FORWARD = "forward"
+"""The name of the function of a model that has only one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One call of a function, with a value for each of its arguments."""
+
+    function: str
+    inputs: Sequence[Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    functions: Mapping[str, Graph]
+    """The entry points. They have no node in common, but may share operators and constants."""
+    state: Mapping[str, Tensor]
+    """Each slot's initial value, in the shape in which the functions read and write it."""
+
+    def map(self, transform: Callable[[Graph], Graph]) -> "Module":
+        return replace(self, functions={name: transform(f) for name, f in self.functions.items()})
+
+    @cached_property
+    def graph(self) -> Graph:
+        """All the functions side by side, for analyses and rewrites that span them."""
+        functions = self.functions.values()
+        return Graph(
+            tuple(x for f in functions for x in f.inputs),
+            tuple(y for f in functions for y in f.outputs),
+        )
+
+    def with_graph(self, graph: Graph) -> "Module":
+        """Divides a rewritten `self.graph` into its functions again."""
+        inputs, outputs = iter(graph.inputs), iter(graph.outputs)
+        return self.map(
+            lambda f: f.between(islice(inputs, len(f.inputs)), islice(outputs, len(f.outputs)))
+        )
+
+    @property
+    def arguments(self) -> list[Node]:
+        return [x for f in self.functions.values() for x in f.arguments]
+
+    @property
+    def results(self) -> list[Node]:
+        return [y for f in self.functions.values() for y in f.results]
+
+    def reads(self, slot: str) -> list[Node]:
+        """The input that stands for a slot, in each function that reads it."""
+        return [f.state_in[slot] for f in self.functions.values() if slot in f.reads]
+
+    def writes(self, slot: str) -> list[Node]:
+        """A slot's next value, in each function that writes it."""
+        return [f.state_out[slot] for f in self.functions.values() if slot in f.writes]
+
+
+class Instance:
+    """A module's state as it runs. `execute` takes a function's name and all of its inputs."""
+
+    def __init__(
+        self, module: Module, execute: Callable[[str, Sequence[Tensor]], Sequence[Tensor]]
+    ) -> None:
+        self._module, self._execute = module, execute
+        self.state = dict(module.state)
+
+    def reset(self) -> None:
+        self.state = dict(self._module.state)
+
+    def inputs(self, call: Call) -> list[Tensor]:
+        """The call's arguments, and then the state that it would meet now."""
+        reads = self._module.functions[call.function].reads
+        return [*call.inputs, *(self.state[slot] for slot in reads)]
+
+    def __call__(self, call: Call) -> Sequence[Tensor]:
+        function = self._module.functions[call.function]
+        outputs, count = self._execute(call.function, self.inputs(call)), len(function.results)
+        self.state.update(zip(function.writes, outputs[count:], strict=True))
+        return outputs[:count]

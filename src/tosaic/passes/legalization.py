@@ -1,0 +1,161 @@
+"""Rewrites what a target lacks, or runs badly, into what it has. Exact unless a rule says not."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from tosaic import tosa
+from tosaic.ir import (
+    DType,
+    Match,
+    Node,
+    Rule,
+    TensorType,
+    constant,
+    high_precision,
+    rewrite,
+    unsupported,
+)
+from tosaic.ops import (
+    ArgMax,
+    Clamp,
+    Constraint,
+    Conv,
+    Function,
+    MaxPool,
+    Pow,
+    Resize,
+    Where,
+    Window,
+    add,
+    cast,
+    greater_equal,
+    largest,
+    logical_not,
+    maximum,
+    minimum,
+    mul,
+    pad,
+    permute,
+    reshape,
+    sub,
+    take,
+)
+from tosaic.ops.window import fold_width
+from tosaic.tosa import limits
+
+_Resizes = Callable[[tosa.Resize, TensorType], bool]
+
+
+@dataclass(frozen=True)
+class Legalization:
+    """What the optimiser needs to know of a target."""
+
+    floating: bool
+    rules: Sequence[Rule]
+    """These leave only nodes that the target can lower."""
+    layout_rules: Sequence[Rule] = ()
+    """These rewrite the permutes that layout leaves."""
+    can_pad: Callable[[int, int], bool] = lambda amount, dilation: True
+    """Whether a convolution of some dilation can have so much padding of its own."""
+
+
+@rewrite(Resize)
+def choose_resize(m: Match[Resize], resizes: _Resizes) -> Node | None:
+    if m.op.native:
+        return None
+    native = m.op.find_native(lambda op: resizes(op, m.x.type))
+    return replace(m.op, native=native)(m.x) if native else m.op.by_axes(m.x)
+
+
+@rewrite(Where)
+def select_by_arithmetic(m: Match[Where]) -> Node:
+    condition, yes, no = m.inputs
+    if m.node.dtype is DType.BOOL:
+        return maximum(minimum(condition, yes), minimum(logical_not(condition), no))
+    terms, same = [], Constraint()  # On one scale, a value that is kept is not rounded again.
+    for truth, x in ((condition, yes), (logical_not(condition), no)):
+        if x.value is not None and not x.value.isfinite().all():
+            raise unsupported(
+                "this puts an infinity into a tensor, and integers cannot hold one",
+                "use a finite value just outside the range of the data",
+            )
+        terms.append(mul(cast(truth, x.dtype), x))
+    return same(add(*map(same, terms))) if m.node.dtype is DType.FLOAT32 else add(*terms)
+
+
+@rewrite(Conv)
+def stride_by_packing(m: Match[Conv], longest: int) -> Node | None:
+    """Blocks of stride × stride pixels become channels, and the stride becomes 1."""
+    conv, x = m.op, m.x
+    if conv.depthwise or conv.pointwise or max(_strides(conv.window, m.node)) <= longest:
+        return None
+    weight, window = conv.weight, conv.window
+    for _ in range(2):  # The width, and then the height by way of a transposed view.
+        stride = window.stride[1]
+        if stride > longest:
+            count = window.counts(x.shape, weight.shape[1:3])[1]
+            spare = -x.shape[2] % stride
+            weight, window = fold_width(weight, window, x.shape[2], 1)
+            x = reshape(pad(x, 2, 0, spare), (*x.shape[:2], -1, x.shape[3] * stride))
+            after = count + weight.shape[2] - 1 - window.pad[2] - x.shape[2]
+            x = pad(x, 2, 0, min(after, 0))
+            window = replace(window, pad=(*window.pad[:3], max(after, 0)))
+        x, weight = permute(x, (0, 2, 1, 3)), weight.transpose(1, 2)
+        top, bottom, left, right = window.pad
+        window = Window(window.stride[::-1], (left, right, top, bottom), window.dilation[::-1])
+    return replace(conv, weight=weight.contiguous(), window=window)(x)
+
+
+def _strides(window: Window, result: Node) -> list[int]:
+    return [stride if result.shape[1 + i] > 1 else 1 for i, stride in enumerate(window.stride)]
+
+
+@rewrite(Conv, MaxPool)
+def stride_by_skipping(m: Match[Conv | MaxPool], longest: int) -> Node | None:
+    """Takes a stride that divides the one asked for, and drops the results in between."""
+    window = m.op.window
+    if window == Window() or max(strides := _strides(window, m.node)) <= longest:
+        return None
+    rows, columns = (max(n for n in range(1, longest + 1) if s % n == 0) for s in strides)
+    y = replace(m.op, window=replace(window, stride=(rows, columns)))(m.x)
+    for axis, step in ((1, strides[0] // rows), (2, strides[1] // columns)):
+        y = take(y, axis, range(0, m.node.shape[axis] * step, step))
+    return y
+
+
+@rewrite(Pow)
+def power_by_logarithm(m: Match[Pow]) -> Node | None:
+    """With one number as the base or the exponent, a power is a table as it is."""
+    if any(x.value is not None and x.size == 1 for x in m.inputs):
+        return None
+    with high_precision():
+        logarithm = mul(Function("LOG")(Clamp(torch.finfo().tiny)(m.x)), m.inputs[1])
+    return Function("EXP")(logarithm)
+
+
+@rewrite(ArgMax)
+def position_by_comparing(m: Match[ArgMax], has_argmax: bool) -> Node | None:
+    """Of the elements that equal the largest, the first has the most elements after it."""
+    if has_argmax and m.x.dtype is not DType.INT32:  # TOSA's ARGMAX takes at most 16 bits.
+        return None
+    axis, size = m.op.axis, m.x.shape[m.op.axis]
+    remaining = torch.arange(size, 0, -1).reshape(-1, *(1,) * (m.x.rank - axis - 1))
+    hits = cast(greater_equal(m.x, largest(m.x, [axis])), DType.INT32)
+    return sub(size, largest(mul(hits, constant(remaining, DType.INT32)), [axis]))
+
+
+def common_rules(resizes: _Resizes, max_stride: int) -> list[Rule]:
+    strides = [rule.given(max_stride) for rule in (stride_by_packing, stride_by_skipping)]
+    return [choose_resize.given(resizes), *strides]
+
+
+def integer_rules(has_argmax: bool) -> list[Rule]:
+    return [power_by_logarithm, position_by_comparing.given(has_argmax)]
+
+
+def portable(floating: bool) -> Legalization:
+    """For any implementation of one of TOSA's profiles."""
+    rules = common_rules(limits.resizes, limits.MAX_WINDOW)
+    return Legalization(floating, rules if floating else rules + integer_rules(has_argmax=True))

@@ -1,0 +1,77 @@
+"""A compiled module: its methods, each a list of steps, and the state that they share."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tosaic.errors import InvalidInput
+from tosaic.ir import FORWARD
+from tosaic.ports.port import State
+from tosaic.program.signature import Signature
+from tosaic.program.steps import Step, TosaStep
+from tosaic.targets import Target
+from tosaic.targets.ethos_u.vela.compiler import NpuProgram
+
+
+@dataclass(frozen=True)
+class Method:
+    signature: Signature
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+    """The numbers of the tensors that are its outputs, and then of the state that it writes."""
+
+    @staticmethod
+    def whole(signature: Signature, tosa: bytes, npu: NpuProgram | None) -> "Method":
+        """A method that is one TOSA graph."""
+        first = len(signature.inputs) + len(signature.reads)
+        results = tuple(range(first, first + len(signature.outputs) + len(signature.writes)))
+        return Method(signature, (TosaStep(tuple(range(first)), results, tosa, npu),), results)
+
+    @property
+    def only_step(self) -> TosaStep | None:
+        """The TOSA graph that is all of this method, if there is one."""
+        return self.steps[0] if [type(step) for step in self.steps] == [TosaStep] else None  # type: ignore[return-value]
+
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """From the stored inputs and state, to the stored outputs and state."""
+        return run_steps(self.steps, [step.run for step in self.steps], inputs, self.results)
+
+
+@dataclass(frozen=True)
+class Executable:
+    target: Target
+    methods: Mapping[str, Method]
+    state: tuple[State, ...] = ()
+    pte: bytes | None = None
+    """The whole for firmware, if ExecuTorch runs some steps: only a compile can make that file."""
+
+    @property
+    def main(self) -> str:
+        """The method that a program's own `run` and ports stand for."""
+        if len(self.methods) > 1 and FORWARD not in self.methods:
+            raise InvalidInput(
+                f"this program has several methods: {', '.join(self.methods)}",
+                f"name one, as in program.methods[{next(iter(self.methods))!r}]",
+            )
+        return FORWARD if FORWARD in self.methods else next(iter(self.methods))
+
+    def slots(self, names: Sequence[str]) -> tuple[State, ...]:
+        by_name = {state.name: state for state in self.state}
+        return tuple(by_name[name] for name in names)
+
+    def npu_programs(self) -> Iterator[NpuProgram]:
+        for method in self.methods.values():
+            yield from (s.npu for s in method.steps if isinstance(s, TosaStep) and s.npu)
+
+
+def run_steps(
+    steps: Sequence[Step],
+    runners: Sequence[Callable[..., Sequence[Tensor]]],
+    inputs: Sequence[Tensor],
+    results: Sequence[int],
+) -> list[Tensor]:
+    values = dict(enumerate(inputs))
+    for step, runner in zip(steps, runners, strict=True):
+        values |= zip(step.outputs, runner(*(values[i] for i in step.inputs)), strict=True)
+    return [values[i] for i in results]

@@ -1,0 +1,72 @@
+"""The steps of a method. Each takes stored tensors, and gives stored tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+from torch import Tensor
+
+from tosaic.extras import import_extra
+from tosaic.ir import Graph
+from tosaic.ports.port import Port
+from tosaic.targets.ethos_u.vela.compiler import NpuProgram
+from tosaic.tosa import deserialize, simulate
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    """Tensors, by number: a method's inputs, the state that it reads, then each step's outputs."""
+
+    def run(self, *inputs: Tensor) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class TosaStep(Step):
+    """What the target runs."""
+
+    tosa: bytes
+    npu: NpuProgram | None = None
+
+    @cached_property
+    def graph(self) -> Graph:
+        """Read back from the bytes, so that what runs here is what is deployed."""
+        return deserialize(self.tosa)
+
+    def run(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return simulate(self.graph, inputs)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DelegateStep(TosaStep):
+    """What the target runs among ExecuTorch's steps, whose tensors are the model's own."""
+
+    input_ports: tuple[Port, ...]
+    output_ports: tuple[Port, ...]
+
+    def run(self, *inputs: Tensor) -> Sequence[Tensor]:
+        results = super().run(*(port.encode(inputs[port.index]) for port in self.input_ports))
+        outputs = {p.index: p.decode(y) for p, y in zip(self.output_ports, results, strict=True)}
+        return [outputs[index] for index in range(len(outputs))]
+
+
+@dataclass(frozen=True, eq=False)
+class ExecuTorchStep(Step):
+    """One method of an ExecuTorch program, which runs on its portable kernels."""
+
+    pte: bytes
+    method: str
+
+    def run(self, *inputs: Tensor) -> Sequence[Tensor]:
+        method = _loaded(self.pte).load_method(self.method)
+        return list(method.execute([x.contiguous() for x in inputs]))
+
+
+@lru_cache(maxsize=1)
+def _loaded(pte: bytes) -> Any:
+    runtime = import_extra("executorch.runtime", "executorch").Runtime.get()
+    import_extra("executorch.kernels.quantized", "executorch")
+    return runtime.load_program(pte)

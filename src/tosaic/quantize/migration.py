@@ -1,0 +1,46 @@
+"""A recipe of an earlier format, as today's compiler needs it."""
+
+from dataclasses import replace
+
+from tosaic.ir import Module, Node, Op
+from tosaic.ops import Conv
+from tosaic.quantize.given import arrives_quantised
+from tosaic.quantize.recipe import FORMAT, Recipe, Weights, fingerprint, names
+from tosaic.quantize.sensitivity import convolutions
+
+_FORMAT_1_KINDS = {
+    "Constraint": "Pin",
+    "Maximum": "Extreme",
+    "Minimum": "Extreme",
+    "ReduceMax": "Peak",
+    "ReduceMin": "Peak",
+}
+
+
+def migrated(recipe: Recipe, module: Module) -> Recipe:
+    return recipe if recipe.format == FORMAT else _from_format_1(recipe, module)
+
+
+def _from_format_1(recipe: Recipe, module: Module) -> Recipe:
+    old, new = names(module, _format_1_kind), names(module)
+    renamed = {old[node]: new[node] for node in new}
+    tensors = {renamed.get(name, name): type for name, type in recipe.tensors.items()}
+    weights = dict(recipe.weights)
+    for conv, (node, *_) in convolutions(module.graph).items():
+        if plan := weights.get(new[node]):
+            upright = _was_upright(conv, node, recipe.target)
+            weights[new[node]] = replace(plan, diffusion=plan.diffusion[::-1]) if upright else plan
+        elif arrives_quantised(module):  # It took exact weights, such as a pool's, for given ones.
+            weights[new[node]] = Weights(fingerprint(conv))
+    return replace(recipe, tensors=tensors, weights=weights, format=FORMAT)
+
+
+def _format_1_kind(op: Op) -> str:
+    return _FORMAT_1_KINDS.get(type(op).__name__, type(op).__name__)
+
+
+def _was_upright(conv: Conv, node: Node, target: str) -> bool:
+    """Format 1 saw a signal's dilated kernel as a column, and so has its diffusion transposed."""
+    window, most = conv.window, 2 if target.startswith("ethos-u") else 64
+    row = (*node.inputs[0].shape[:2], conv.weight.shape[1], *window.pad[:2]) == (1, 1, 1, 0, 0)
+    return row and window.stride == (1, 1) and window.dilation[1] > most

@@ -1,0 +1,50 @@
+"""Which of the user's overrides applies to each node."""
+
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import cache
+
+from tosaic.choices import choose
+from tosaic.errors import InvalidInput
+from tosaic.ir import DType, Graph, Node, Origin
+
+_MODEL = ("", "")
+
+
+def by_name(key: str | type) -> str:
+    return key if isinstance(key, str) else key.__name__
+
+
+def matching(keys: Collection[str], origin: Origin) -> list[str]:
+    """The keys that name an enclosing module: its path, its class, or a pattern for its path.
+
+    The last one decides: that of the innermost module, and among those the last that was given.
+    """
+    modules = (_MODEL, *origin.modules)
+    return [key for m in modules for key in keys if key in m or fnmatchcase(m[0], key)]
+
+
+def overridden(graph: Graph, overrides: Mapping[str, str]) -> dict[Node, DType]:
+    """The precision asked for each node."""
+    asked = {
+        key: DType[choose("precision", value, ["int8", "int16", "int4"]).upper()]
+        for key, value in overrides.items()
+    }
+    keys_for = cache(lambda origin: matching(asked, origin))
+    matches = {node: keys_for(node.origin) for node in graph.nodes if asked and node.inputs}
+    used = {key for keys in matches.values() for key in keys}
+    for key in asked:
+        if key not in used and matches:
+            names = {name for node in matches for module in node.origin.modules for name in module}
+            raise _matches_nothing(key, sorted(names))
+    return {node: asked[keys[-1]] for node, keys in matches.items() if keys}
+
+
+def _matches_nothing(key: str, names: list[str]) -> InvalidInput:
+    nearest = " or ".join(get_close_matches(key, names, cutoff=0.5))
+    return InvalidInput(
+        f"the override {key!r} matches no module that is left once batch norms and the like "
+        "have been folded",
+        f"did you mean {nearest}?" if nearest else "name a module that the report lists",
+    )

@@ -1,0 +1,58 @@
+"""What the shared stages ask of a target. As it stands, this is the back end for portable TOSA."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from tosaic.ir import Graph
+from tosaic.ops import Lowering
+from tosaic.passes import Legalization, lower
+from tosaic.passes.legalization import portable
+from tosaic.quantize import CostModel
+from tosaic.targets.built import Built
+from tosaic.targets.target import Target
+from tosaic.tosa import serialize
+
+
+@dataclass(frozen=True)
+class Goals:
+    """What a back end aims at. It returns its nearest result, and the driver judges that."""
+
+    optimize: str = "speed"
+    effort: str = "default"
+    sram: int | None = None
+    dram: int | None = None
+    flash: int | None = None
+    seconds: float | None = None
+    state_bytes: int = 0
+    """What the program's state takes of the memory that holds the arena."""
+
+
+class Backend:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    @property
+    def legalization(self) -> Legalization:
+        return portable(self.target.floating)
+
+    @property
+    def cost_model(self) -> CostModel:
+        return CostModel()
+
+    def lower(self, graph: Graph) -> Graph:
+        """A typed function as TOSA. Every other way to lower it gives the same bits."""
+        return lower(graph, Lowering(self.target.floating))
+
+    def build(self, graph: Graph, goals: Goals) -> Built:
+        lowered = self.lower(graph)
+        return Built(lowered, serialize(lowered))
+
+    def verify(self, built: Built, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> Built:
+        """Checks what the target's own tools made of the TOSA, and returns what is safe to ship."""
+        return replace(built, notes=(f"{self.target} has no command stream to verify.",))
+
+    def link(self, functions: Mapping[str, Built]) -> Mapping[str, Built]:
+        """Lets a module's functions share their constants."""
+        return functions

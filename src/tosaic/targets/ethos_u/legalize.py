@@ -1,0 +1,122 @@
+"""Rewrites what the NPU lacks into what it has. Exact unless a rule says not."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from tosaic.ir import DType, Match, Node, constant, high_precision, rewrite, unsupported
+from tosaic.ops import (
+    Conv,
+    Gather,
+    MatMul,
+    MaxPool,
+    ReduceExtremum,
+    ReduceMin,
+    add,
+    cast,
+    equal,
+    largest,
+    logical_not,
+    matmul,
+    maximum,
+    minimum,
+    mul,
+    narrow,
+    pad,
+    permute,
+    reshape,
+    take,
+    total,
+)
+from tosaic.passes import Legalization
+from tosaic.passes.legalization import common_rules, integer_rules
+from tosaic.targets.ethos_u import limits, transposes
+from tosaic.targets.ethos_u.system import EthosU
+
+
+@rewrite(Conv, MaxPool)
+def pad_explicitly(m: Match[Conv | MaxPool]) -> Node | None:
+    """A convolution gets zeros, and a max pool copies of the edge, which change no maximum."""
+    window, x = m.op.window, m.x
+    if all(limits.pads(amount, window.dilation[i // 2]) for i, amount in enumerate(window.pad)):
+        return None
+    for axis, (before, after) in enumerate((window.pad[:2], window.pad[2:]), 1):
+        last = x.shape[axis] - 1
+        edged = [min(max(i, 0), last) for i in range(-before, last + 1 + after)]
+        x = pad(x, axis, before, after) if isinstance(m.op, Conv) else take(x, axis, edged)
+    return replace(m.op, window=replace(window, pad=(0, 0, 0, 0)))(x)
+
+
+@rewrite(Gather)
+def gather_by_product(m: Match[Gather]) -> Node:
+    """Multiplies the rows by one-hot vectors, which reads the whole table."""
+    values, indices = m.inputs
+    rows = values.shape[1]
+    if indices.size * rows > limits.MAX_ONE_HOT:
+        raise unsupported(
+            f"Ethos-U55 and U65 cannot look up rows, here among {rows:,}, by a computed index",
+            "do the look-up on the CPU and pass its result in, or use an Ethos-U85",
+        )
+    hits = equal(reshape(indices, (*indices.shape, 1)), constant(torch.arange(rows), DType.INT32))
+    if values.dtype is DType.INT32:  # A product would round them.
+        picks = mul(
+            cast(reshape(hits, (*hits.shape, 1)), DType.INT32),
+            reshape(values, (-1, 1, *values.shape[1:])),
+        )
+        return reshape(total(picks, [2]), m.node.shape)
+    return cast(matmul(cast(hits, DType.FLOAT32), cast(values, DType.FLOAT32)), values.dtype)
+
+
+@rewrite(ReduceMin)
+def minimum_by_maximum(m: Match[ReduceMin]) -> Node:
+    if m.x.dtype is DType.BOOL:
+        return logical_not(largest(logical_not(m.x), m.op.axes))
+    return mul(largest(mul(m.x, -1), m.op.axes), -1)
+
+
+@rewrite(ReduceExtremum)
+def reduce_by_halving(m: Match[ReduceExtremum]) -> Node | None:
+    """Pools take at most 16 bits, so the halves of an axis of integers meet until one is left."""
+    if m.x.dtype is not DType.INT32:
+        return None
+    x, keep = m.x, maximum if m.op.opcode == "REDUCE_MAX" else minimum
+    for axis in m.op.axes:
+        while (size := x.shape[axis]) > 1:
+            x = keep(*(narrow(x, axis, start, size - size // 2) for start in (0, size // 2)))
+    return x
+
+
+@rewrite(Conv)
+def split_deep_input(m: Match[Conv]) -> Node | None:
+    """Each half of the channels gives a partial sum, which is rounded to 16 bits."""
+    conv, depth = m.op, m.x.shape[-1]
+    if conv.depthwise or depth <= limits.MAX_SIDE:
+        return None
+    with high_precision():
+        halves = [
+            replace(conv, weight=conv.weight[..., part], bias=conv.bias / 2)(take(m.x, -1, part))
+            for part in (range(depth // 2), range(depth // 2, depth))
+        ]
+    return add(*halves)
+
+
+@rewrite(MatMul)
+def read_rows_of_both(m: Match[MatMul]) -> Node | None:
+    """Shows layout the transpose that an NPU needs, which often undoes one of the model's."""
+    if m.op.transposed:
+        return None
+    return replace(m.op, transposed=True)(m.x, permute(m.inputs[1], (0, 2, 1)))
+
+
+def legalization(npu: EthosU) -> Legalization:
+    u55 = limits.has_u55_commands(npu)
+    rules = [
+        *common_rules(partial(limits.resizes, npu), limits.MAX_STRIDE),
+        pad_explicitly,
+        split_deep_input,
+        read_rows_of_both,
+        *integer_rules(has_argmax=not u55),
+        *([gather_by_product, reduce_by_halving, minimum_by_maximum] if u55 else []),
+    ]
+    return Legalization(False, rules, transposes.rules(npu), limits.pads)

@@ -1,0 +1,178 @@
+"""From a typed graph to the TOSA that Vela compiles best.
+
+Each form here replaces an operator's portable lowering, or returns None to keep it.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from tosaic import tosa
+from tosaic.ir import DType, Graph, Node, Quant, TensorType, constant, rewrite_graph, unsupported
+from tosaic.ops import MatMul, MaxPool, Mul, Quotient, ReduceMax, ReduceMin, Sum, Take
+from tosaic.ops.arithmetic import equally_wide
+from tosaic.ops.convolution import Kernel
+from tosaic.ops.lowering import Lowerable, convert, joined, reshaped, sliced
+from tosaic.ops.reduction import ReduceExtremum, RowSum, SumSteps
+from tosaic.passes import lower
+from tosaic.targets.ethos_u import copies, costs, limits
+from tosaic.targets.ethos_u.context import NpuLowering
+from tosaic.targets.ethos_u.convolution import convolve
+from tosaic.targets.ethos_u.unsigned import read_unsigned_cheaply
+from tosaic.targets.ethos_u.vela.workarounds import apply_workarounds
+from tosaic.tosa import limits as tosa_limits
+
+_PRODUCTS_AT_ONCE = 1 << 15
+"""Where products are written out before they are summed, this bounds the memory that they take."""
+_TWO_POOLS_PENALTY = 1.2
+"""Two pools hold a tensor in between, so they must be this much faster than one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EthosULowering(NpuLowering):
+    def lower(self, op: Lowerable, out: TensorType, *inputs: Node) -> Node:
+        form = _FORMS.get(type(op))
+        return (form and form(op, self, out, *inputs)) or op.lower(self, out, *inputs)
+
+    def __call__(self, graph: Graph) -> Graph:
+        return lower(graph, self, self._for_vela)
+
+    def _for_vela(self, graph: Graph) -> Graph:
+        graph = read_unsigned_cheaply(graph, self.npu)
+        rules = [rule.given(self.npu) for rule in copies.RULES]
+        return apply_workarounds(rewrite_graph(graph, rules, share=lambda op: False), self.npu)
+
+
+def _take(op: Take, b: NpuLowering, out: TensorType, x: Node) -> Node:
+    """The NPU shuffles channels far faster with its multipliers than by copying bytes."""
+    runs = len(op.runs)
+    if runs > 2 and op.axis == x.rank - 1 and limits.selects_by_product(x.type):
+        one_hot = torch.eye(x.shape[-1], dtype=torch.int8)[list(op.indices), None, None, :]
+        return b.lower(Kernel.of_integers(one_hot), out, x)
+    x = convert(x, out)
+    if regular := op.by_pattern(x, out.shape):
+        return regular
+    if runs > limits.MAX_RUNS:
+        raise unsupported(
+            f"this picks {runs:,} separate runs of elements, each of which is a copy of "
+            f"its own on an NPU, and the limit is {limits.MAX_RUNS:,}",
+            "index one axis at a time, or do this outside the model",
+        )
+    return op.by_runs(x)
+
+
+def _max_pool(op: MaxPool, b: NpuLowering, out: TensorType, x: Node) -> Node | None:
+    """A large window may be cheaper as a pool down the columns and one along the rows."""
+    if min(op.kernel) == 1:
+        return None
+    tosa_limits.check_window(max(op.kernel))
+    x, window = op.window.fitted(x, op.kernel)
+    (rows, taps), (down, across) = op.kernel, window.stride
+    two = costs.pooling(b.npu, out.size * across, rows) + costs.pooling(b.npu, out.size, taps)
+    options = {False: costs.pooling(b.npu, out.size, rows * taps), True: _TWO_POOLS_PENALTY * two}
+    if not b.choose(("pool by axes", x.shape, op), options):
+        return None
+    x = tosa.MaxPool2d((rows, 1), (down, 1), (*window.pad[:2], 0, 0))(x)
+    return convert(tosa.MaxPool2d((1, taps), (1, across), (0, 0, *window.pad[2:]))(x), out)
+
+
+def _reduce(op: ReduceExtremum, b: NpuLowering, out: TensorType, x: Node) -> Node:
+    """A pool's lanes run along the last axis, so reducing that one would use just one lane."""
+    for axis in op.axes:
+        if axis == x.rank - 1 > 0 and x.shape[-2] > 2:
+            across = tosa.Transpose((*range(axis - 1), axis, axis - 1))(x)
+            x = reshaped(tosa.Reduce(op.opcode, axis - 1)(across), (*x.shape[:-1], 1))
+        else:
+            x = tosa.Reduce(op.opcode, axis)(x)
+    return convert(x, out)
+
+
+def _row_sum(op: RowSum, b: NpuLowering, out: TensorType, x: Node) -> Node | None:
+    """One window over all of x[count, inner] leaves the multipliers a single pixel to work on.
+
+    Adding whole rows, seen as many shallow pixels, keeps them busy, and reads few scales.
+    """
+    if op.outer > 1:
+        return None
+    count, inner, shared = op.count, op.inner, b.users > 1
+    heights = [n for n in range(1, limits.MAX_KERNEL_HEIGHT + 1) if count % n == 0]
+    own = x.shape[1] if x.rank == 4 and x.shape[1] in heights else 1
+    options: list[SumSteps] = [(((1, own, count // own, inner), (own, count // own)),)]
+    shallow = math.gcd(inner, costs.FULL_DEPTH)
+    for rows in {own, heights[-1]} - {1}:
+        columns = count // rows
+        for depth in {inner, shallow}:
+            first = ((1, rows, columns * inner // depth, depth), (rows, 1))
+            second = ((1, columns, inner // shallow, shallow), (columns, 1))
+            most = limits.MAX_KERNEL_HEIGHT if x.dtype is DType.INT8 else 1  # Or it rounds twice.
+            if first[0][2] <= limits.MAX_SIDE and columns <= most:
+                options.append((first, second) if columns > 1 else (first,))
+
+    def cycles(steps: SumSteps) -> float:
+        total = costs.reshaping(b.npu, x.type.bytes, shared) * (steps[0][0] != x.shape)
+        for i, ((_, height, width, depth), (rows, taps)) in enumerate(steps):
+            each = 2 if i else x.dtype.bits // 8
+            work = (height // rows, width // taps, depth, rows * taps, 0, each)
+            total += costs.Convolution(*work, height * width * depth * each).cycles(b.npu)
+        return total
+
+    key = ("sum", x.shape, x.dtype, count, shared)
+    return op.in_steps(b, out, x, b.choose(key, {s: cycles(s) for s in sorted(options)}))
+
+
+def _matmul(op: MatMul, b: NpuLowering, out: TensorType, *inputs: Node) -> Node | None:
+    """Without a MATMUL, rounds each product to 16 bits of the largest possible one, and sums."""
+    x, y = equally_wide(*b.operands(*inputs))
+    if not op.transposed or limits.multiplies_matrices(b.npu, x.dtype.bits):
+        return None
+    (batch, rows, depth), columns = x.shape, y.shape[1]
+    largest = math.prod((t.dtype.max + 1) * t.scale for t in (x.type, y.type))
+    products = TensorType((1, 1, columns, depth), DType.INT16, Quant(largest / 32767))
+    x, y = (reshaped(operand, (1, *operand.shape)) for operand in (x, y))
+    results = []
+    for n in range(batch):
+        matrix, others = sliced(x, 1, n, n + 1), sliced(y, 1, n, n + 1)
+        for top in range(0, rows, step := max(_PRODUCTS_AT_ONCE // products.size, 1)):
+            # The NPU broadcasts only one operand, so each row is an operation of its own.
+            band = (sliced(matrix, 2, i, i + 1) for i in range(top, min(top + step, rows)))
+            terms = joined([b.lower(Mul(), products, others, row) for row in band], 1)
+            results.append(b.lower(Sum((3,), op.gain), out, terms))
+    return reshaped(joined(results, 1), out.shape)
+
+
+def _quotient(op: Quotient, b: NpuLowering, out: TensorType, *inputs: Node) -> Node | None:
+    """Without a divider, multiplies by the reciprocal."""
+    if not limits.has_u55_commands(b.npu):
+        return None
+    x, y = b.operands(*inputs)
+    if y.value is None or y.size > 1:
+        raise unsupported(
+            "Ethos-U55 and U65 can divide integers only by one fixed number",
+            "convert with .float() and divide with /, or use an Ethos-U85",
+        )
+
+    def number(n: int) -> Node:
+        return constant(torch.full(y.shape, n), DType.INT32)
+
+    # (2x − d + 1) / 2d is always nearer to the quotient than to any other integer.
+    divisor = int(y.value)
+    if divisor == 1:
+        return x
+    shift = 30 + (2 * divisor - 1).bit_length()
+    centred = tosa.Elementwise("SUB")(tosa.Mul()(x, number(2)), number(divisor - 1))
+    # Not MUL's own shift: past 31 bits, Vela rounds that twice.
+    return tosa.Rescale(DType.INT32, (round(2**shift / (2 * divisor)),), (shift,))(centred)
+
+
+_FORMS: dict[type, Callable[..., Node | None]] = {
+    Kernel: convolve,
+    MatMul: _matmul,
+    MaxPool: _max_pool,
+    Quotient: _quotient,
+    ReduceMax: _reduce,
+    ReduceMin: _reduce,
+    RowSum: _row_sum,
+    Take: _take,
+}

@@ -1,0 +1,98 @@
+"""Each known miscompilation of Vela's is real, and its workaround avoids it."""
+
+# ruff: noqa: E501
+
+import pytest
+import torch
+
+from tests.support.tosa_graphs import (
+    ADD,
+    I8,
+    I16,
+    I32,
+    U55,
+    U85,
+    added,
+    convolve,
+    given,
+    graph_of,
+    outcome,
+    rescale,
+)
+from tosaic import tosa
+from tosaic.ir import constant
+from tosaic.targets.ethos_u.vela.workarounds import apply_workarounds
+
+
+def second_half(x, axis):
+    start = tuple(n // 2 * (i == axis) for i, n in enumerate(x.shape))
+    return tosa.Slice(start, tuple(n - skip for n, skip in zip(x.shape, start, strict=True)))(x)
+
+
+def returned_and_transposed():
+    y = tosa.Reshape((7, 9))(given(I8, 7, 9, 1, 1))
+    return y, tosa.Transpose((1, 0))(y)
+
+
+def broadcast_and_reshaped():
+    x = given(I32, 1, 4, 1, 2)
+    return ADD(x, given(I32, 1, 1, 3, 2)), ADD(
+        tosa.Reshape((1, 1, 8, 1))(x), given(I32, 1, 1, 8, 1)
+    )
+
+
+def rescaled_for_two_readers():
+    y = tosa.Reshape((1, 8, 4, 8))(rescale(given(I8, 16, 16), I8, 0.7))
+    seven = constant([[[[7]]]], I8)
+    return [rescale(op(rescale(y, I32), rescale(seven, I32)), I8, 0.5) for op in (ADD, tosa.Mul())]
+
+
+def looked_up(x, function):
+    entries = constant((20_000 * function(torch.linspace(-1, 1, 513))).round(), I16)
+    return rescale(tosa.Table()(x, entries), I16, 2**-7)
+
+
+def chained_tables():
+    operands = looked_up(given(I16, 1, 4, 2, 8), torch.relu), given(I16, 1, 4, 2, 8)
+    total = ADD(*(rescale(x, I32, 2**14) for x in operands))
+    return looked_up(rescale(total, I16, 2**-15), torch.tanh)
+
+
+def pooled(x):
+    return tosa.MaxPool2d((2, 2), (1, 1), (0, 0, 0, 0))(x)
+
+
+# fmt: off
+FAULTS = {
+    "widening a slice": (U55, rescale(second_half(given(I8, 1, 1, 4, 8), 2), I32, 3.3)),
+    "narrowing a slice": (U55, rescale(second_half(given(I32, 1, 1, 4, 8), 2), I8, 0.7)),
+    "widening a concatenation": (U55, rescale(tosa.Concat(1)(given(I8, 1, 8), given(I8, 1, 8)), I32, 3.3)),
+    "narrowing into a concatenation": (U55, tosa.Concat(1)(given(I8, 1, 8), rescale(given(I32, 1, 8), I8, 0.7))),
+    "widening after a pool": (U85, rescale(pooled(given(I8, 1, 4, 4, 8)), I16, 128)),
+    "unequal 16-bit scales for the adder": (U55, added(I16, 2**13, 2**12)),
+    "reducing a slice of lower rank": (U55, tosa.Reduce("REDUCE_MAX", 2)(tosa.Reshape((1, 1, 9, 4))(second_half(given(I8, 2, 9, 4), 0)))),
+    "reducing a slice": (U55, tosa.Reduce("REDUCE_MAX", 3)(second_half(given(I8, 2, 16, 1, 4), 0))),
+    "reducing into a concatenation": (U55, tosa.Concat(3)(given(I8, 1, 1, 5, 4), tosa.Reduce("REDUCE_MAX", 1)(given(I8, 1, 8, 5, 8)))),
+    "two 16-bit tables in a chain": (U85, chained_tables()),
+    "padding a batch of slices": (U85, convolve(second_half(given(I8, 2, 6, 4, 8), 1), (3, 3), (1, 1, 1, 1))),
+    "broadcasting what another user reshapes": (U55, *broadcast_and_reshaped()),
+    "a RESCALE, reshaped for two users": (U85, *rescaled_for_two_readers()),
+    "an output that is also transposed": (U85, *returned_and_transposed()),
+}
+# fmt: on
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_of_velas_is_real_and_is_avoided(name):
+    target, *outputs = FAULTS[name]
+    graph = graph_of(*outputs)
+    assert outcome(graph, target) != "right"
+    assert outcome(apply_workarounds(graph, target), target, meaning=graph) == "right"
+
+
+@pytest.mark.parametrize("target", [U55, U85], ids=str)
+def test_what_vela_fuses_is_left_alone(target):
+    x = convolve(second_half(given(I8, 1, 8, 4, 2), 1), (3, 3), (1, 1, 1, 1))
+    total = ADD(rescale(x, I32, 2**19), rescale(given(I8, 1, 4, 4, 2), I32, 300_000))
+    graph = graph_of(tosa.Concat(3)(rescale(total, I8, 1e-6), x))
+    assert apply_workarounds(graph, target).outputs == graph.outputs
