@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tosaic.ir import Node, high_precision
+from tosaic.ir import Node, high_precision, unsupported
 from tosaic.ops.arithmetic import Mul, add, sub
 from tosaic.ops.functions import Clamp, Function
 from tosaic.ops.linear_maps import Conv, linear
@@ -22,10 +22,17 @@ Kind = Literal["LSTM", "GRU", "RNN_TANH", "RNN_RELU"]
 _Step = Callable[[Node, Sequence[Node]], Sequence[Node]]
 _tanh = Function("TANH")
 
+UNROLLED_STEPS = 4096
+"""The most time steps × layers × directions. A compile of more would run out of memory."""
+
 
 @dataclass(frozen=True)
 class Cell:
-    """The parameters of one layer in one direction, with gates in PyTorch's order."""
+    """One layer in one direction. Weights are [gates × H, inputs], and biases [gates × H].
+
+    Gates are in PyTorch's order: input, forget, cell, output for an LSTM, and reset, update, new
+    for a GRU, whose reset gate applies after the hidden weight and bias.
+    """
 
     kind: Kind
     input_weight: Tensor
@@ -33,6 +40,7 @@ class Cell:
     input_bias: Tensor | None = None
     hidden_bias: Tensor | None = None
     projection: Tensor | None = None
+    reverse: bool = False
 
 
 class _Layer:
@@ -89,17 +97,40 @@ class _Layer:
         return [add(update, Mul(0.5)(keep, sub(state[0], update)))]
 
 
-def recur(
-    cell: Cell, x: Node, state: Sequence[Node], reverse: bool = False
-) -> tuple[Node, Sequence[Node]]:
+def recur(cell: Cell, x: Node, state: Sequence[Node]) -> tuple[Node, Sequence[Node]]:
     """Runs x[T, N, I] from a state of [N, H] tensors. Returns [T, N, H] and the last state."""
     layer, (steps, batch, _) = _Layer(cell), x.shape
     with high_precision():
         entered = reshape(linear(x, *layer.enter), (steps * batch, -1))
         state = [layer.same("hidden", state[0]), *state[1:]]
         outputs = {}
-        for t in reversed(range(steps)) if reverse else range(steps):
+        for t in reversed(range(steps)) if cell.reverse else range(steps):
             hidden, *rest = layer.step(narrow(entered, 0, t * batch, batch), state)
             outputs[t] = layer.same("hidden", hidden)
             state = [outputs[t], *rest]
         return reshape(concat([outputs[t] for t in range(steps)], 0), (steps, batch, -1)), state
+
+
+def recurrent_layers(
+    layers: Sequence[Sequence[Cell]], x: Node, state: Sequence[Node]
+) -> tuple[Node, list[Node]]:
+    """Runs x[T, N, I] through a stack of layers, each of which has a cell for each direction.
+
+    `state` is the hidden state and, for an LSTM, the cell state, each [cells, N, H]. Returns
+    [T, N, directions × H], and the last state with each tensor as [cells × N, H].
+    """
+    if (steps := x.shape[0] * sum(map(len, layers))) > UNROLLED_STEPS:
+        raise unsupported(
+            f"it unrolls to {steps:,} recurrent steps, and the limit is {UNROLLED_STEPS:,}",
+            "compile a shorter sequence, and pass the state from one call to the next",
+        )
+    finals: list[Sequence[Node]] = []
+    for cells in layers:
+        outputs = []
+        for cell in cells:
+            first = [reshape(narrow(s, 0, len(finals), 1), s.shape[1:]) for s in state]
+            y, last = recur(cell, x, first)
+            outputs.append(y)
+            finals.append(last)
+        x = concat(outputs, -1)
+    return x, [concat(parts, 0) for parts in zip(*finals, strict=True)]

@@ -9,8 +9,6 @@ OPERATORS = 100_000
 """Calls in the exported graph."""
 TENSOR_BYTES = 2**31 - 1
 """One tensor as float32. It is the most that TOSA can address."""
-UNROLLED_STEPS = 4096
-"""Time steps × layers × directions, of one recurrent module."""
 WORKING_ELEMENTS = 2**26
 """A table that a rewrite needs: positions to gather, a matrix, or every pair in a sort."""
 
@@ -29,14 +27,6 @@ def check_tensor(shape: Sequence[int]) -> None:
             f"a tensor of shape {list(shape)} takes {size:,} bytes, and the limit is "
             f"{TENSOR_BYTES:,}",
             "use a smaller input or batch",
-        )
-
-
-def check_steps(count: int) -> None:
-    if count > UNROLLED_STEPS:
-        raise unsupported(
-            f"it unrolls to {count:,} recurrent steps, and the limit is {UNROLLED_STEPS:,}",
-            "compile a shorter sequence, and pass the state from one call to the next",
         )
 
 
