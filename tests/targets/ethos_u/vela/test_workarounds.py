@@ -58,6 +58,12 @@ def chained_tables():
     return looked_up(rescale(total, I16, 2**-15), torch.tanh)
 
 
+def with_three_biases(kind, shape):
+    x, weights = given(I8, 1, 4, 4, 2), constant(torch.full(shape, 3), I8)
+    convolution = kind((0,) * 4, (1, 1), (1, 1))
+    return [rescale(convolution(x, weights, constant([b, 7], I32)), I8, 0.1) for b in (0, 90, -90)]
+
+
 def pooled(x):
     return tosa.MaxPool2d((2, 2), (1, 1), (0, 0, 0, 0))(x)
 
@@ -77,6 +83,8 @@ FAULTS = {
     "padding a batch of slices": (U85, convolve(second_half(given(I8, 2, 6, 4, 8), 1), (3, 3), (1, 1, 1, 1))),
     "broadcasting what another user reshapes": (U55, *broadcast_and_reshaped()),
     "a RESCALE, reshaped for two users": (U85, *rescaled_for_two_readers()),
+    "equal weights, other biases": (U85, *with_three_biases(tosa.Conv2d, (2, 1, 1, 2))),
+    "equal depthwise weights, other biases": (U55, *with_three_biases(tosa.DepthwiseConv2d, (2, 2, 2, 1))),
     "an output that is also transposed": (U85, *returned_and_transposed()),
 }
 # fmt: on

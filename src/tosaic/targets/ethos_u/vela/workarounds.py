@@ -13,6 +13,7 @@ from tosaic.ops.window import as_image
 from tosaic.targets.ethos_u import limits
 from tosaic.targets.ethos_u.idioms import copied, differ_by_leading_ones, times_one
 from tosaic.targets.ethos_u.system import EthosU
+from tosaic.targets.ethos_u.vela.weight_cache import separate_biases
 
 _Windowed = tosa.Conv2d | tosa.DepthwiseConv2d | tosa.MaxPool2d
 _InParts = tosa.Slice | tosa.Concat
@@ -22,7 +23,7 @@ _CHAINED = 3
 
 
 def apply_workarounds(graph: Graph, npu: EthosU) -> Graph:
-    graph = _mended(graph, npu, _widen_by_product)
+    graph = _mended(separate_biases(graph), npu, _widen_by_product)
     if limits.has_u55_commands(npu):
         graph = _mended(graph, npu, _scale_whole_tensors)
         graph = _mended(graph, npu, _broadcast_a_copy)
