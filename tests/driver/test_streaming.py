@@ -55,7 +55,7 @@ def test_100_frames_do_not_drift(kind, options, floor_db):
 
 def test_history_is_never_rounded_twice():
     """Once the history has filled, what came before it leaves no trace."""
-    program = compile_stream(seeded(Convolutions))
+    program = compile_stream(seeded(Convolutions), overrides={"*": "int8"})
     assert [state.dtype for state in program.executable.state] == ["int8", "int8"]
     last = stream(program, SIGNAL)[-1]
     program.reset()

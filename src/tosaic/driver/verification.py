@@ -19,6 +19,9 @@ def verify_and_link(candidate: Candidate, built: Mapping[str, Built]) -> dict[st
         if not candidate.context.options.verify:
             note = "The result was not verified, since verify=False."
             return {name: replace(x, notes=(note,)) for name, x in functions.items()}
+        if not any(x.npu for x in functions.values()):
+            note = f"{backend.target} has no command stream to verify."
+            return {name: replace(x, notes=(note,)) for name, x in functions.items()}
         return {
             name: backend.verify(x, *_example(candidate, name, x))
             for name, x in track(functions.items(), "Verifying")

@@ -1,7 +1,7 @@
 """What the shared stages ask of a target. As it stands, this is the back end for portable TOSA."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -51,7 +51,7 @@ class Backend:
 
     def verify(self, built: Built, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> Built:
         """Checks what the target's own tools made of the TOSA, and returns what is safe to ship."""
-        return replace(built, notes=(f"{self.target} has no command stream to verify.",))
+        return built
 
     def link(self, functions: Mapping[str, Built]) -> Mapping[str, Built]:
         """Lets a module's functions share their constants."""
