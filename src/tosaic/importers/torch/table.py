@@ -22,8 +22,9 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tosaic.errors import InvalidInput
-from tosaic.importers.torch.values import KINDS, converted, kind_of
+from tosaic.importers.torch.values import KINDS, kind_of
 from tosaic.ir import DType, Node, TensorType
+from tosaic.ops.composites.values import converted
 
 Arguments = dict[str, Any]
 Built = Node | Iterable[Node] | None

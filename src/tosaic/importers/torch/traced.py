@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from tosaic.importers.torch.rearrange import numbered, rearranged
 from tosaic.importers.torch.values import as_node, kind_of
 from tosaic.ir import Const, DType, Node, TensorType
+from tosaic.ops.composites.rearrange import numbered, rearranged
 
 Content = Node | Tensor
 _CPU = torch.device("cpu")

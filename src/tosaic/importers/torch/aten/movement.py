@@ -1,16 +1,17 @@
 """Operators that only move values. The common ones are built directly, which is quicker."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 
 from tosaic import ops
-from tosaic.importers.torch.rearrange import numbered, rearranged
 from tosaic.importers.torch.table import REARRANGEMENTS, builds, define
 from tosaic.importers.torch.training import warn_if_training
-from tosaic.importers.torch.values import converted
-from tosaic.ir import DType, Node, TensorType, constant, with_axis
+from tosaic.ir import Node, TensorType, constant, with_axis
+from tosaic.ops.composites import movement
+from tosaic.ops.composites.movement import split
+from tosaic.ops.composites.rearrange import numbered, rearranged
+from tosaic.ops.composites.values import converted
 
 REARRANGEMENTS.update(
     """
@@ -54,32 +55,9 @@ def slice_(x: Node, dim: int, start: int | None, end: int | None, step: int) -> 
     return ops.take(x, dim, range(x.shape[dim])[start:end:step])
 
 
-@builds("split_with_sizes unsafe_split_with_sizes")
-def split_with_sizes(x: Node, split_sizes: Sequence[int], dim: int) -> list[Node]:
-    starts = accumulate(split_sizes, initial=0)
-    return [
-        ops.narrow(x, dim, start, size) if size else constant([])
-        for start, size in zip(starts, split_sizes, strict=False)
-    ]
-
-
-@builds("split.Tensor unsafe_split")
-def split(x: Node, split_size: int, dim: int) -> list[Node]:
-    size = x.shape[dim]
-    return split_with_sizes(x, [min(split_size, size - i) for i in range(0, size, split_size)], dim)
-
-
 @builds("stack")
 def stack(parts: Sequence[Node], dim: int, out: TensorType) -> Node:
     return ops.concat([ops.reshape(x, with_axis(out.shape, dim, 1)) for x in parts], dim)
-
-
-@builds("repeat")
-def repeat(x: Node, repeats: Sequence[int]) -> Node:
-    x = ops.with_rank(x, len(repeats))
-    for axis, times in enumerate(repeats):
-        x = ops.take(x, axis, [*range(x.shape[axis])] * times)
-    return x
 
 
 @builds("pad constant_pad_nd")
@@ -96,28 +74,10 @@ def pad_with_constant(
     return x
 
 
-@builds("pixel_shuffle")
-def pixel_shuffle(x: Node, upscale_factor: int) -> Node:
-    n = upscale_factor
-    blocks = ops.reshape(x, (-1, x.shape[-3] // n**2, n, n, *x.shape[-2:]))
-    return ops.permute(blocks, (0, 1, 4, 2, 5, 3))
-
-
-@builds("pixel_unshuffle")
-def pixel_unshuffle(x: Node, downscale_factor: int) -> Node:
-    n, (channels, height, width) = downscale_factor, x.shape[-3:]
-    blocks = ops.reshape(x, (-1, channels, height // n, n, width // n, n))
-    return ops.permute(blocks, (0, 1, 3, 5, 2, 4))
-
-
 @builds("dropout feature_dropout alpha_dropout feature_alpha_dropout native_dropout")
 def dropout(x: Node, p: float, train: bool | None) -> Node:
     warn_if_training(train and p)
     return x
-
-
-def _triangle(x: Node, kept: torch.Tensor) -> Node:
-    return ops.where(constant(kept, DType.BOOL), x, 0)
 
 
 def _filled(value: Node | float, out: TensorType) -> Node:
@@ -135,11 +95,18 @@ define({
     "permute": lambda x, dims: ops.permute(x, dims),
     "expand expand_as broadcast_to": lambda x, out, **_: ops.expand(x, out.shape),
     "select": lambda x, dim, index: ops.narrow(x, dim, index % x.shape[dim], 1),
+    "split_with_sizes unsafe_split_with_sizes": lambda x, split_sizes, dim: (
+        movement.split_with_sizes(x, split_sizes, dim)
+    ),
+    "split.Tensor unsafe_split": lambda x, split_size, dim: split(x, split_size, dim),
+    "repeat": movement.repeat,
+    "pixel_shuffle": lambda x, upscale_factor: movement.pixel_shuffle(x, upscale_factor),
+    "pixel_unshuffle": lambda x, downscale_factor: movement.pixel_unshuffle(x, downscale_factor),
     "chunk": lambda x, chunks, dim: split(x, -(-x.shape[dim] // chunks), dim),
     "unbind": lambda x, dim: split(x, 1, dim),
     "cat": lambda parts, dim: ops.concat([x for x in parts if x.size], dim),
     "copy": lambda _, src, out: _filled(src, out),
     "fill": lambda _, value, out: _filled(value, out),
-    "tril": lambda x, diagonal: _triangle(x, torch.ones(x.shape[-2:]).tril(diagonal)),
-    "triu": lambda x, diagonal: _triangle(x, torch.ones(x.shape[-2:]).triu(diagonal)),
+    "tril": lambda x, diagonal: movement.triangle(x, diagonal, upper=False),
+    "triu": lambda x, diagonal: movement.triangle(x, diagonal, upper=True),
 })  # fmt: skip

@@ -1,6 +1,5 @@
 """Pools and resizes."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -8,10 +7,10 @@ import torch
 from torch import Tensor
 
 from tosaic import ops
-from tosaic.importers.torch import limits
 from tosaic.importers.torch.aten.layers import each
 from tosaic.importers.torch.table import builds
-from tosaic.ir import DType, Node, TensorType, constant
+from tosaic.ir import Node, TensorType
+from tosaic.ops.composites.resampling import interpolate, peak_positions
 from tosaic.ops.pooling import adaptive_windows
 
 
@@ -27,30 +26,13 @@ def max_pool(
     x = ops.with_rank(x, count + 2)
     pools = _pool_windows(x, ceil_mode, kernel_size, stride, padding, dilation)
     yield ops.max_pool(x, pools)
-    yield _peak_positions(x, [pool.windows() for pool in pools])
+    yield peak_positions(x, [pool.windows() for pool in pools])
 
 
 def adaptive_max_pool(count: int, x: Node, out: TensorType, **_: object) -> Iterator[Node]:
     x, sizes = ops.with_rank(x, count + 2), out.shape[-count:]
     yield ops.adaptive_pool(x, sizes, average=False)
-    yield _peak_positions(x, list(map(adaptive_windows, x.shape[2:], sizes)))
-
-
-def _peak_positions(x: Node, windows: Sequence[list[list[int]]]) -> Node:
-    """Where the first largest element of each window lies in the flattened image."""
-    count, sizes, counts = len(windows), x.shape[2:], []
-    positions = torch.arange(math.prod(sizes)).reshape(sizes)
-    for i, along in enumerate(windows):
-        taps = max(map(len, along))
-        picks = [window[min(tap, len(window) - 1)] for window in along for tap in range(taps)]
-        x, positions = ops.take(x, 2 + i, picks), positions.index_select(i, torch.tensor(picks))
-        counts += [len(along), taps]
-    order = [*range(0, 2 * count, 2), *range(1, 2 * count, 2)]
-    positions = positions.reshape(counts).permute(order).reshape(math.prod(counts[::2]), -1)
-    x = ops.permute(ops.reshape(x, (-1, *counts)), [0, *(1 + axis for axis in order)])
-    best = ops.ArgMax(2)(ops.reshape(x, (-1, *positions.shape)))
-    hits = ops.equal(best, constant(torch.arange(positions.shape[1]), DType.INT32))
-    return ops.total(ops.mul(ops.cast(hits, DType.INT32), constant(positions, DType.INT32)), [2])
+    yield peak_positions(x, list(map(adaptive_windows, x.shape[2:], sizes)))
 
 
 def average_pool(
@@ -95,23 +77,9 @@ def resize(
     scales_w: float | None = None,
     **_: object,
 ) -> Node:
-    """PyTorch's own kernel resizes an identity along each axis in turn, which gives its matrix."""
     count = x.rank - 2
     factors = scale_factors or [scales_d, scales_h, scales_w or scales][-count:]
-    matrices = []
-    for i, (old, new) in enumerate(zip(x.shape[2:], out.shape[2:], strict=True)):
-        limits.check_working(old * max(old, new))
-        # The other axes keep two elements, since some kernels treat a size of 1 specially.
-        basis = torch.eye(old).reshape(1, old, *(old if j == i else 1 for j in range(count)))
-        basis = basis.expand(1, old, *(old if j == i else 2 for j in range(count))).contiguous()
-        result = kernel(
-            basis,
-            [new if j == i else 2 for j in range(count)],
-            *([] if align_corners is None else [align_corners]),
-            *(factors[i] if j == i else None for j in range(count)),
-        )
-        matrices.append(result[0].movedim(1 + i, 0).reshape(new, old, -1)[..., 0].contiguous())
-    return ops.resize(x, matrices)
+    return interpolate(x, out.shape[2:], kernel, align_corners, factors)
 
 
 for _n in (1, 2, 3):
