@@ -29,7 +29,6 @@ from tosaic.importers.torch.calls import (
     split,
 )
 from tosaic.importers.torch.origins import origin_of
-from tosaic.importers.torch.rearrange import numbered, rearranged
 from tosaic.importers.torch.refusals import (
     DATA_DEPENDENT,
     Refused,
@@ -40,9 +39,11 @@ from tosaic.importers.torch.refusals import (
 )
 from tosaic.importers.torch.table import Arguments
 from tosaic.importers.torch.traced import Alias, Content, Traced, is_static, meta_like, type_of
-from tosaic.importers.torch.values import as_node, converted
+from tosaic.importers.torch.values import as_node
 from tosaic.importers.torch.weight_scales import scale_of
 from tosaic.ir import DType, Node, TensorType, current_origin, located, unsupported
+from tosaic.ops.composites.rearrange import numbered, rearranged
+from tosaic.ops.composites.values import converted
 
 _MAX_DEPTH = 24
 """Some of PyTorch's decompositions lead back to themselves."""

@@ -8,8 +8,8 @@ from torch.export import ExportedProgram
 
 from tosaic import ops
 from tosaic.importers.torch.table import builds
-from tosaic.importers.torch.values import known
 from tosaic.ir import DType, Node, Quant, constant, unsupported
+from tosaic.ops.composites.values import known
 
 
 def rounds_to_16_bits(exported: ExportedProgram) -> bool:

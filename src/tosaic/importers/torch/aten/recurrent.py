@@ -6,8 +6,8 @@ from functools import partial
 from tosaic import ops
 from tosaic.importers.torch.table import builds
 from tosaic.importers.torch.training import warn_if_training
-from tosaic.importers.torch.values import known
 from tosaic.ir import Node
+from tosaic.ops.composites.values import known
 from tosaic.ops.recurrent import Kind, recurrent_layers
 
 
