@@ -4,9 +4,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
+from torch.export import ExportedProgram
 from torch.utils._pytree import TreeSpec
 
-from tosaic.ir import Module, Shape
+from tosaic.errors import Obstacle, Unsupported
+from tosaic.ir import Module, Op, Shape, TensorType
+
+
+@dataclass(frozen=True, eq=False)
+class Refused(Op):
+    """Stands for a result that cannot be compiled. It matters only if an output needs it."""
+
+    obstacles: tuple[Obstacle, ...]
+    type: TensorType
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return self.type
 
 
 @dataclass(frozen=True)
@@ -14,6 +27,8 @@ class Tensorlike:
     name: str
     shape: Shape
     torch_dtype: torch.dtype
+    stored: TensorType | None = None
+    """The type and scale of the port, if the model's file fixes them."""
 
 
 @dataclass(frozen=True)
@@ -30,4 +45,14 @@ class Interface:
 @dataclass(frozen=True)
 class Imported:
     module: Module
+    """It has a `Refused` node for whatever could not be imported."""
     interfaces: Mapping[str, Interface]
+    exported: ExportedProgram | None = None
+    """The source of a PyTorch model with one entry point, of which ExecuTorch can run parts."""
+
+    def checked(self) -> "Imported":
+        """Raises `Unsupported` unless the whole model was imported."""
+        refused = [node.op for node in self.module.graph.nodes if isinstance(node.op, Refused)]
+        if refused:
+            raise Unsupported(obstacle for op in refused for obstacle in op.obstacles)
+        return self

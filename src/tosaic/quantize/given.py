@@ -14,6 +14,12 @@ def arrives_quantised(module: Module) -> bool:
     return any(isinstance(node.op, FakeQuant) for node in module.graph.nodes)
 
 
+def arrives_as_int16(module: Module) -> bool:
+    """Whether most activations arrive as int16, which then suits those that have no type yet."""
+    dtypes = [node.op.dtype for node in module.graph.nodes if isinstance(node.op, FakeQuant)]
+    return 2 * dtypes.count(DType.INT16) > len(dtypes)
+
+
 def drop_unstorable_scales(module: Module) -> Module:
     """Weights are stored as symmetric int8, so those that need one are quantised again."""
 

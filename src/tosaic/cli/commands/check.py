@@ -4,13 +4,17 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from tosaic import api
-from tosaic.cli.options import chosen_target
+from tosaic.cli.options import chosen_model, chosen_target
 from tosaic.cli.result import Exit, Result
+from tosaic.errors import Unsupported
 
 
 def main(options: Namespace) -> Result:
     target = chosen_target(options)
-    obstacles = api.check(options.model, target=target, precision=options.precision)
+    try:
+        obstacles = api.check(chosen_model(options), target=target, precision=options.precision)
+    except Unsupported as error:
+        obstacles = error.obstacles
     data = {"target": target.name, "obstacles": [asdict(obstacle) for obstacle in obstacles]}
     if not obstacles:
         return Result(f"{options.model} has no obstacles on {target}", data)

@@ -1,0 +1,50 @@
+"""The one way in: from whatever `tosaic.compile` takes as a model, to an `Imported`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from tosaic.errors import InvalidInput
+from tosaic.importers import torch as pytorch
+from tosaic.importers.formats import format_of
+from tosaic.importers.imported import Imported
+from tosaic.ir import FORWARD
+
+Model = nn.Module | ExportedProgram | Imported | str | os.PathLike[str]
+Arguments = tuple[Any, ...] | Mapping[str, Any]
+
+
+@torch.autocast("cpu", enabled=False)
+def import_model(
+    model: Model,
+    example_inputs: Arguments | None = None,
+    methods: Mapping[str, Arguments] | None = None,
+) -> Imported:
+    """What cannot be imported stays in the module as `Refused`, so that all of it can be listed."""
+    if isinstance(model, Imported):
+        return model
+    if methods is not None:
+        if example_inputs is not None:
+            fix = 'put them in methods, under "forward"'
+            raise InvalidInput("example_inputs and methods do not go together", fix)
+        return _from_programs(pytorch.trace_methods(model, methods))
+    if isinstance(model, str | os.PathLike):
+        return _from_file(Path(model), example_inputs)
+    exported = pytorch.trace(model, example_inputs)
+    return replace(_from_programs({FORWARD: exported}), exported=exported)
+
+
+def _from_file(path: Path, example_inputs: Arguments | None) -> Imported:
+    format_of(path)
+    return import_model(pytorch.load_exported(path), example_inputs)
+
+
+def _from_programs(programs: Mapping[str, ExportedProgram]) -> Imported:
+    with torch.inference_mode(False):
+        return pytorch.import_methods(programs)
