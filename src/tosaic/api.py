@@ -6,8 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
-from torch.export import ExportedProgram
 
 from tosaic.choices import choose
 from tosaic.compiled import Program
@@ -18,19 +16,17 @@ from tosaic.driver.options import Options, byte_count, precision_for, seconds
 from tosaic.driver.samples import seen_samples
 from tosaic.errors import InvalidInput, Obstacle, Unsupported
 from tosaic.fallback import compile_split, is_whole
-from tosaic.importers import torch as frontend
+from tosaic.importers.loading import Arguments, Model, import_model
 from tosaic.importers.torch import register_decomposition
 from tosaic.ir import FORWARD
 from tosaic.ports.camera import Camera
 from tosaic.ports.port_type import PortType
 from tosaic.progress import shown
+from tosaic.quantize.given import arrives_as_int16
 from tosaic.quantize.overrides import by_name
 from tosaic.targets import Target, resolve_target
 
 __all__ = ["check", "compile", "register_decomposition"]
-
-Model = nn.Module | ExportedProgram | str | os.PathLike[str]
-Arguments = tuple[Any, ...] | Mapping[str, Any]
 
 
 def compile(
@@ -63,7 +59,7 @@ def compile(
     """Compiles a whole model, which is never modified.
 
     Args:
-        model: A module, an exported program, or the path of a .pt2 file.
+        model: A module, an exported program, or the path of a .pt2, .onnx or .tflite file.
         example_inputs: One call's arguments, in a tuple or by name. An exported program has some.
         methods: In place of `example_inputs`, those of each method that is to be an entry point.
         target: An NPU's name, an `EthosU`, "TOSA-1.0+INT", "TOSA-1.0+FP" or "vgf".
@@ -116,24 +112,17 @@ def compile(
     )
     may_split = fallback is not None and choose("fallback", fallback, ["cpu"])
     with shown(progress), torch.autocast("cpu", enabled=False):
-        if methods is None:
-            programs = {FORWARD: _traced(model, example_inputs)}
-        elif example_inputs is None:
-            programs = frontend.trace_methods(model, methods)
-        else:
-            fix = 'put them in methods, under "forward"'
-            raise InvalidInput("example_inputs and methods do not go together", fix)
-        exported = next(iter(programs.values()))
+        imported = import_model(model, example_inputs, methods)
         calibration = seen_samples(model) if calibration is None else calibration
-        if precision is None and not resolved.floating and frontend.rounds_to_16_bits(exported):
+        if precision is None and not resolved.floating and arrives_as_int16(imported.module):
             options = replace(options, precision="int16")
         with torch.inference_mode(False), torch.no_grad():  # Calibration takes gradients.
-            if may_split and methods is None and not is_whole(exported, options):
+            if may_split and imported.exported and not is_whole(imported, options):
                 if split_outputs:
                     fix = "return the parts from the model's forward()"
                     raise InvalidInput("split_outputs needs the whole model on the target", fix)
-                return compile_split(exported, calibration, options)
-            imported = frontend.import_methods(programs)
+                return compile_split(imported.exported, calibration, options)
+            imported = imported.checked()
             imported = split_joined_outputs(imported) if split_outputs else imported
             return compile_imported(imported, calibration, options)
 
@@ -149,12 +138,7 @@ def check(
     resolved = resolve_target(target, precision)
     precision = precision_for(resolved, precision)
     try:
-        graph = frontend.import_graph(_traced(model, example_inputs))
+        graph = import_model(model, example_inputs).module.functions[FORWARD]
     except Unsupported as error:
         return error.obstacles
     return find_obstacles(graph, resolved, precision)
-
-
-def _traced(model: Model, example_inputs: Arguments | None) -> ExportedProgram:
-    loaded = frontend.load_exported(model) if isinstance(model, str | os.PathLike) else model
-    return frontend.trace(loaded, example_inputs)

@@ -34,7 +34,15 @@ def make_parser() -> ArgumentParser:
 
 
 def _model(parser: ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL.pt2", help="from torch.export.save")
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a .pt2, .onnx or .tflite file")
+    parser.add_argument(
+        "--input-shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="SHAPE[:TYPE]",
+        help="such as 1,3,96,96 or 1,64:int64, for each input in turn, if the model leaves it open",
+    )
     add = parser.add_argument_group("target").add_argument
     add(
         "--target",
@@ -211,6 +219,17 @@ def _size(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"[1-9]\d{0,4}([xX×,][1-9]\d{0,4})?", text):
         raise ArgumentTypeError(f"{text!r} is not a size such as 256 or 96x128")
     return tuple(map(int, re.findall(r"\d+", text)))
+
+
+def _shape(text: str) -> tuple[tuple[int, ...], str]:
+    sizes, _, dtype = text.partition(":")
+    sized = re.fullmatch(r"[1-9]\d{0,8}([xX×,] ?[1-9]\d{0,8})*", sizes.strip("[]() "))
+    shape = tuple(map(int, re.findall(r"\d+", sizes))) if sized else ()
+    if not sized or dtype not in ("", "float32", "int64", "int32", "uint8", "bool"):
+        raise ArgumentTypeError(f"{text!r} is not a shape such as 1,3,96,96 or 1,64:int64")
+    if math.prod(shape) >= 2**31:
+        raise ArgumentTypeError(f"{text!r} has more elements than TOSA can address")
+    return shape, dtype or "float32"
 
 
 def _override(text: str) -> tuple[str, str]:

@@ -3,9 +3,21 @@
 from argparse import Namespace
 from dataclasses import fields
 
+import torch
+
 from tosaic.data import Preprocessing
 from tosaic.errors import InvalidInput
+from tosaic.importers import Imported
+from tosaic.importers.loading import import_model
 from tosaic.targets import EthosU, Target, resolve_target
+
+
+def chosen_model(options: Namespace) -> Imported:
+    example = tuple(
+        torch.zeros((), dtype=getattr(torch, dtype)).expand(shape)
+        for shape, dtype in options.input_shape
+    )
+    return import_model(options.model, example or None)
 
 
 def chosen_target(options: Namespace) -> Target:

@@ -17,7 +17,8 @@ def split_joined_outputs(imported: Imported) -> Imported:
     functions, interfaces = {}, {}
     for name, graph in imported.module.functions.items():
         functions[name], interfaces[name] = _split(graph, imported.interfaces[name])
-    return Imported(replace(imported.module, functions=functions), interfaces)
+    module = replace(imported.module, functions=functions)
+    return replace(imported, module=module, interfaces=interfaces)
 
 
 def _split(graph: Graph, interface: Interface) -> tuple[Graph, Interface]:

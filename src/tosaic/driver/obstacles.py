@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from tosaic.errors import Obstacle, Unsupported
-from tosaic.importers.torch import Refused
+from tosaic.importers import Refused
 from tosaic.ir import (
     FORWARD,
     DType,

@@ -46,6 +46,8 @@ class PortRequests:
     @staticmethod
     def of(interface: Interface, ports: _Ports, options: Options) -> "PortRequests":
         sides, target = (interface.inputs, interface.outputs), options.target
+        if not target.floating:
+            ports = {x.name: _as_stored(x.stored) for s in sides for x in s if x.stored} | {**ports}
         ports = {x.name: ports[x.name] for side in sides for x in side if x.name in ports}
         feeds = {
             i: Feed(camera, x.name, x.shape, x.torch_dtype)
@@ -143,6 +145,10 @@ def constrain_ports(
     fine = options.precision == "int16"
     functions = {name: requests[name].constrained(f, fine) for name, f in module.functions.items()}
     return Module(functions, module.state)
+
+
+def _as_stored(stored: TensorType) -> PortType:
+    return PortType(str(stored.dtype), stored.scale, stored.zero_point)
 
 
 def _first_use(graph: Graph, x: Node) -> Origin:

@@ -12,12 +12,12 @@ from tosaic.driver.options import Options
 from tosaic.extras import import_extra
 from tosaic.fallback.division import divide
 from tosaic.fallback.source import Source
-from tosaic.importers.torch import import_graph
+from tosaic.importers import Imported
 from tosaic.importers.torch.tracing import hushed
 
 
-def is_whole(exported: ExportedProgram, options: Options) -> bool:
-    return not find_obstacles(import_graph(exported), options.target, options.precision)
+def is_whole(imported: Imported, options: Options) -> bool:
+    return not find_obstacles(imported.module.graph, options.target, options.precision)
 
 
 def compile_split(

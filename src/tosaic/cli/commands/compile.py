@@ -4,22 +4,19 @@ import warnings
 from argparse import Namespace
 from dataclasses import replace
 
-import torch
-from torch.export import ExportedProgram
-
 from tosaic import api
-from tosaic.cli.options import chosen_preprocessing, chosen_target
+from tosaic.cli.options import chosen_model, chosen_preprocessing, chosen_target
 from tosaic.cli.ports import cameras, fed, port_types
 from tosaic.cli.result import Result
 from tosaic.data import Samples, Slot
 from tosaic.errors import TosaicWarning
-from tosaic.importers.torch import load_exported
+from tosaic.ir import FORWARD
 
 
 def main(options: Namespace) -> Result:
     target = chosen_target(options)
-    exported = load_exported(options.model)
-    slots, preprocessing = _slots(exported), chosen_preprocessing(options)
+    imported, preprocessing = chosen_model(options), chosen_preprocessing(options)
+    slots = [Slot(x.name, x.shape, x.torch_dtype) for x in imported.interfaces[FORWARD].inputs]
     stated = cameras(options.camera, slots, preprocessing)
     calibration = None
     if options.calibration:
@@ -27,7 +24,7 @@ def main(options: Namespace) -> Result:
             options.calibration, [fed(x, stated.get(x.name)) for x in slots], preprocessing
         )
     program = api.compile(
-        exported,
+        imported,
         target=target,
         calibration=calibration,
         precision=options.precision,
@@ -55,17 +52,3 @@ def main(options: Namespace) -> Result:
         warnings.warn(message, TosaicWarning, stacklevel=1)
     saved = f"Saved in {options.output}; {options.output / 'report.html'} has every layer."
     return Result(f"{replace(report, warnings=())}\n\n{saved}", report.as_dict())
-
-
-def _slots(exported: ExportedProgram) -> list[Slot]:
-    inputs = exported.graph_signature.user_inputs
-    return [
-        # int() would fix a dynamic size, and the compiler is to refuse it by name.
-        Slot(
-            node.name,
-            tuple(n.node.hint if isinstance(n, torch.SymInt) else n for n in value.shape),
-            value.dtype,
-        )
-        for node in exported.graph.find_nodes(op="placeholder")
-        if node.name in inputs and isinstance(value := node.meta.get("val"), torch.Tensor)
-    ]

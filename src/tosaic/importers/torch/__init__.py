@@ -3,12 +3,10 @@
 from tosaic.importers.torch import aten  # noqa: F401 - fills the table
 from tosaic.importers.torch.aten.quantized import rounds_to_16_bits
 from tosaic.importers.torch.importer import import_graph, import_methods, import_program
-from tosaic.importers.torch.refusals import Refused
 from tosaic.importers.torch.table import register_decomposition
 from tosaic.importers.torch.tracing import load_exported, trace, trace_methods
 
 __all__ = [
-    "Refused",
     "import_graph",
     "import_methods",
     "import_program",

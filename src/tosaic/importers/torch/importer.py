@@ -11,11 +11,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.utils._pytree import TreeSpec
 
-from tosaic.errors import InvalidInput, Unsupported
+from tosaic.errors import InvalidInput
 from tosaic.importers import Imported, Interface, Tensorlike
 from tosaic.importers.torch import limits
 from tosaic.importers.torch.interpreter import Interpreter
-from tosaic.importers.torch.refusals import Refused
 from tosaic.importers.torch.traced import Traced, is_static, type_of
 from tosaic.importers.torch.tracing import TRACING
 from tosaic.importers.torch.values import check_loaded
@@ -37,15 +36,12 @@ class _Run:
 
 
 def import_program(exported: ExportedProgram) -> Imported:
-    return import_methods({FORWARD: exported})
+    return import_methods({FORWARD: exported}).checked()
 
 
 def import_methods(programs: Mapping[str, ExportedProgram]) -> Imported:
     """The programs are methods of one model, so buffers of the same name are the same state."""
     module, runs = _import(programs)
-    refused = [node.op for node in module.graph.nodes if isinstance(node.op, Refused)]
-    if refused:
-        raise Unsupported(obstacle for op in refused for obstacle in op.obstacles)
     return Imported(module, {name: _interface(programs[name], run) for name, run in runs.items()})
 
 

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
 
 from tosaic import ops
 from tosaic.errors import Obstacle, Unsupported
+from tosaic.importers import Refused
 from tosaic.importers.torch import limits, table
 from tosaic.importers.torch.calls import (
     constant_or_meta,
@@ -31,7 +32,6 @@ from tosaic.importers.torch.calls import (
 from tosaic.importers.torch.origins import origin_of
 from tosaic.importers.torch.refusals import (
     DATA_DEPENDENT,
-    Refused,
     check_exact,
     check_meaning,
     is_random,

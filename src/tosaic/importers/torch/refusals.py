@@ -1,18 +1,17 @@
 """What cannot be imported whatever the table holds, and how a refusal stays in the graph."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from tosaic.errors import Obstacle, Unsupported
+from tosaic.errors import Unsupported
 from tosaic.importers.torch import table
 from tosaic.importers.torch.table import Arguments
 from tosaic.importers.torch.traced import Content
-from tosaic.ir import DType, Node, Op, TensorType, unsupported
+from tosaic.ir import DType, Node, unsupported
 
 DATA_DEPENDENT = (
     "a size or a Python number here depends on the data, and the NPU needs fixed shapes",
@@ -24,17 +23,6 @@ _WRAPPING = frozenset({
 })  # fmt: skip
 _NARROW = (torch.uint8, torch.int8, torch.int16)
 _RANDOM_ONLY_IN_TRAINING = ("dropout", "attention", "rrelu", "lstm", "gru", "rnn")
-
-
-@dataclass(frozen=True, eq=False)
-class Refused(Op):
-    """Stands for a result that cannot be compiled. It matters only if an output needs it."""
-
-    obstacles: tuple[Obstacle, ...]
-    type: TensorType
-
-    def infer(self, *inputs: TensorType) -> TensorType:
-        return self.type
 
 
 def check_meaning(op: OpOverload, named: Arguments, like: Tensor) -> None:
