@@ -1,6 +1,6 @@
 """Ethos-U's answers to the shared stages."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -14,6 +14,7 @@ from tosaic.targets.ethos_u.autotuner import Autotuner
 from tosaic.targets.ethos_u.cost_model import NpuCostModel
 from tosaic.targets.ethos_u.legalize import legalization
 from tosaic.targets.ethos_u.lowering import EthosULowering
+from tosaic.targets.ethos_u.stream import link
 from tosaic.targets.ethos_u.system import EthosU
 from tosaic.targets.ethos_u.verification import NotModelled, verify
 
@@ -42,3 +43,9 @@ class EthosUBackend(Backend):
         except NotModelled as reason:
             return replace(built, notes=(f"The command stream was not verified: {reason}.",))
         return replace(built, verified=True)
+
+    def link(self, functions: Mapping[str, Built]) -> Mapping[str, Built]:
+        if len(functions) < 2:
+            return functions
+        linked = link([x.npu for x in functions.values() if x.npu], self.target)
+        return {n: replace(x, npu=y) for (n, x), y in zip(functions.items(), linked, strict=True)}

@@ -3,5 +3,6 @@
 from tosaic.targets.ethos_u.stream.emulator import Emulator, emulate
 from tosaic.targets.ethos_u.stream.errors import InvalidStream, NotModelled
 from tosaic.targets.ethos_u.stream.hazards import Hazard, find_hazards
+from tosaic.targets.ethos_u.stream.linker import link
 
-__all__ = ["Emulator", "Hazard", "InvalidStream", "NotModelled", "emulate", "find_hazards"]
+__all__ = ["Emulator", "Hazard", "InvalidStream", "NotModelled", "emulate", "find_hazards", "link"]

@@ -47,12 +47,17 @@ def element_type(r: Registers, port: str) -> tuple[np.dtype[Any], int]:
 
 def feature_map(r: Registers, port: str, shape: Volume) -> FeatureMap:
     bricks = bool(r.field(f"{port}_PRECISION", 6))
-    return _feature_map(*element_type(r, port), shape, bricks, _LAYOUTS[port](r))
+    return _feature_map(port, *element_type(r, port), shape, bricks, _LAYOUTS[port](r))
 
 
 @lru_cache(maxsize=256)  # Long streams name the same few tensors over and over.
 def _feature_map(
-    dtype: np.dtype[Any], zero_point: int, shape: Volume, bricks: bool, layout: tuple[int, ...]
+    port: str,
+    dtype: np.dtype[Any],
+    zero_point: int,
+    shape: Volume,
+    bricks: bool,
+    layout: tuple[int, ...],
 ) -> FeatureMap:
     region, left_top, right_top, left, dy, dx, dc, *bases = layout
     dy, dx, dc = signed(dy, 32), signed(dx, 32), dc if bricks else BRICK * dtype.itemsize
@@ -60,23 +65,21 @@ def _feature_map(
     left, left_top, right_top = min(left + 1, width), left_top + 1, right_top + 1
     pixel_bytes = (depth - 1) // BRICK * dc + ((depth - 1) % BRICK + 1) * dtype.itemsize
     tiles = []
-    for base, (top, bottom, first, last) in zip(
-        bases,
-        [
-            (0, min(left_top, height), 0, left),
-            (0, min(right_top, height), left, width),
-            (left_top, height, 0, left),
-            (right_top, height, left, width),
-        ],
-        strict=True,
-    ):
+    rectangles = [
+        (0, min(left_top, height), 0, left),
+        (0, min(right_top, height), left, width),
+        (left_top, height, 0, left),
+        (right_top, height, left, width),
+    ]
+    for i, (base, (top, bottom, first, last)) in enumerate(zip(bases, rectangles, strict=True)):
         if top < bottom and first < last:
             if bricks and base % 16:
                 raise InvalidStream(f"a tensor in bricks lies at {base:,}, which is not aligned")
             down, across = (bottom - top - 1) * dy, (last - first - 1) * dx
             start = base + min(down, 0) + min(across, 0)
             span = Span(region, start, start + abs(down) + abs(across) + pixel_bytes)
-            tiles.append(Tile((top, first), (bottom - top, last - first), base, span))
+            size = bottom - top, last - first
+            tiles.append(Tile(f"{port}_BASE{i}", (top, first), size, base, span))
     return FeatureMap(dtype, zero_point, shape, region, tuple(tiles), (dy, dx, dc), bricks)
 
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from tosaic.targets.ethos_u.system import EthosU
 
+ALIGNMENT = 16
+"""Of encoded weights, scales and transfers."""
 OUTSTANDING_KERNELS = 2
 """Compute operations in flight. A further one is issued only when the oldest has finished."""
 TABLE_BYTES = 2048

@@ -68,7 +68,7 @@ class Memory:
         """Pairs of views, of `values` and of memory, that together cover the tensor."""
         (dy, dx, dc), size = x.strides, x.dtype.itemsize
         bricks = x.shape[2] // BRICK if x.bricks else 0
-        for (top, left), (height, width), address, span in x.tiles:
+        for _, (top, left), (height, width), address, span in x.tiles:
             region = self._region(span, writing)
             tile = values[top : top + height, left : left + width]
             if bricks:

@@ -27,6 +27,9 @@ class Span(NamedTuple):
     def size(self) -> int:
         return self.stop - self.start
 
+    def at(self, region: int, start: int) -> "Span":
+        return Span(region, start, start + self.size)
+
     def overlaps(self, other: "Span") -> bool:
         return self.region == other.region and self.start < other.stop and other.start < self.stop
 
@@ -38,6 +41,8 @@ class Span(NamedTuple):
 class Tile(NamedTuple):
     """A rectangle of a feature map. There are several where a rolling buffer wraps."""
 
+    register: str
+    """The one that holds its address."""
     corner: Pair
     size: Pair
     address: int

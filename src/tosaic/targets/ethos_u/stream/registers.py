@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 LONG = 0x4000
 """Set in the code of a command that has a payload."""
+REGION_BITS = 7
+"""Those of a register that name a region."""
 
 
 class Opcode(IntEnum):
@@ -57,7 +59,7 @@ def signed(value: int, bits: int) -> int:
     return (value + half) % (2 * half) - half
 
 
-_HALF, _WORD, _ADDRESS, _REGION = 0xFFFF, 0xFFFF_FFFF, 0xFF_FFFF_FFFF, 7
+_HALF, _WORD, _ADDRESS = 0xFFFF, 0xFFFF_FFFF, 0xFF_FFFF_FFFF
 
 
 def _run(first: int, names: str, known_bits: int, prefix: str = "") -> dict[str, Register]:
@@ -69,7 +71,7 @@ def _feature_map(port: str, short: int, long: int) -> dict[str, Register]:
     addresses = "BASE0 BASE1 BASE2 BASE3 STRIDE_X STRIDE_Y STRIDE_C"
     return (
         _run(short, "WIDTH0_M1 HEIGHT0_M1 HEIGHT1_M1", _HALF, port)
-        | _run(short + 5, "REGION", _REGION, port)
+        | _run(short + 5, "REGION", REGION_BITS, port)
         | _run(LONG + long, addresses, _ADDRESS, port)
     )
 
@@ -89,7 +91,7 @@ _SHARED = (
     | _run(288, "KERNEL_WIDTH_M1 KERNEL_HEIGHT_M1", _HALF)
     | _run(290, "KERNEL_STRIDE", 0x25F)
     | _run(294, "ACTIVATION_MIN ACTIVATION_MAX", _HALF)
-    | _run(296, "WEIGHT_REGION SCALE_REGION", _REGION)
+    | _run(296, "WEIGHT_REGION SCALE_REGION", REGION_BITS)
     | _run(303, "BLOCKDEP", 7)
     | _run(306, "DMA0_SIZE0 DMA0_SIZE1", _HALF)
     | _run(393, "IFM2_ZERO_POINT", _HALF)
@@ -107,7 +109,7 @@ _U55 = (
     | _run(292, "ACC_FORMAT", 1)
     | _run(293, "ACTIVATION", 0x701F)
     | _run(301, "AB_START", 0x3F)
-    | _run(304, "DMA0_SRC_REGION", _REGION)
+    | _run(304, "DMA0_SRC_REGION", REGION_BITS)
     | _run(305, "DMA0_DST_REGION", 0x707)
     | _run(384, "IFM2_BROADCAST", 0xC7)
     | _run(385, "IFM2_SCALAR", _HALF)
@@ -131,7 +133,7 @@ _U85 = (
     | _run(302, "WEIGHT_FORMAT", 0x11)
     | _run(304, "DMA0_SRC_REGION", 0xF07)
     | _run(305, "DMA0_DST_REGION", 0x107)
-    | _run(308, "DMA0_IDX_REGION", _REGION)
+    | _run(308, "DMA0_IDX_REGION", REGION_BITS)
     | _run(384, "IFM2_BROADCAST", 0xF)
     | _run(389, "IFM2_PRECISION", 0xC04D)
     | _run(LONG + 36, "OFM_SCALE", 0xE7FF << 32 | _WORD >> 1)
