@@ -11,7 +11,7 @@ from tosaic.quantize import CostModel
 from tosaic.targets.backend import Backend, Goals
 from tosaic.targets.built import Built
 from tosaic.targets.ethos_u.autotuner import Autotuner
-from tosaic.targets.ethos_u.cost_model import NpuCostModel
+from tosaic.targets.ethos_u.costs import NpuCostModel
 from tosaic.targets.ethos_u.legalize import legalization
 from tosaic.targets.ethos_u.lowering import EthosULowering
 from tosaic.targets.ethos_u.stream import link

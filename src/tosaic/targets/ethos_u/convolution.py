@@ -99,14 +99,14 @@ def _forms(kernel: Kernel, b: NpuLowering, x: Node) -> Iterator[_Form]:
         return
     (outputs, _, _, inputs), (height, width) = kernel.weight.shape, kernel.counts(x)
     folds, room = [0], not b.striped and _leaves_room(kernel, b.npu, x)
-    if min(outputs, x.shape[3]) < costs.FULL_DEPTH and (kernel.pointwise or not kernel.depthwise):
+    if min(outputs, x.shape[3]) < costs.BRICK and (kernel.pointwise or not kernel.depthwise):
         for pixels in (1, 2, 4, 8, 16) if room else (1,):
             packed = pixels * kernel.window.stride[1]
             folds += [pixels] * (packed > 1 and x.shape[2] % packed == 0 == width % pixels)
     yield from map(_Form, folds)
     if _reads_arena(kernel, b.npu, x) and x.shape[0] == 1:
         yield from (_Form(pixels, staged=True) for pixels in folds)
-    deep = outputs > costs.FULL_DEPTH and height * width > 64
+    deep = outputs > costs.BRICK and height * width > 64
     if kernel.pointwise and not kernel.depthwise and deep:
         yield from (_Form(group=n) for n in (16, 32) if room and n < outputs <= 36 * n)
         yield from [_Form(zeros=1)] * (inputs <= _THIN_INPUT)
@@ -199,5 +199,5 @@ def _unread_columns(kernel: Kernel, x: Node) -> int:
 
 def _in_whole_bursts(x: Node) -> Node:
     """The NPU reads across pixels only if each is exactly one brick deep."""
-    row, brick = x.shape[2] * x.shape[3], costs.FULL_DEPTH * 8 // x.dtype.bits
+    row, brick = x.shape[2] * x.shape[3], costs.BRICK * 8 // x.dtype.bits
     return x if row % brick else reshaped(x, (*x.shape[:2], row // brick, brick))

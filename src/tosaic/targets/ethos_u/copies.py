@@ -16,7 +16,7 @@ _WRITES_NO_SLICE = (
 def _faster(x: Node, npu: EthosU) -> Node:
     """From DRAM, Vela's own copy fills the bursts better, unless each pixel is a brick."""
     in_sram = not npu.dedicated_sram or (not is_port(x) and costs.stays_in_sram(npu, 2 * x.size))
-    whole = (x.inputs[0] if isinstance(x.op, tosa.Slice) else x).shape[-1:] == (costs.FULL_DEPTH,)
+    whole = (x.inputs[0] if isinstance(x.op, tosa.Slice) else x).shape[-1:] == (costs.BRICK,)
     return (
         copied(x)
         if (in_sram or whole) and x.value is None and x.dtype in (DType.INT8, DType.INT16)

@@ -1,27 +1,86 @@
-"""A model of Ethos-U's cycles, fitted to Vela's estimates. It only has to rank lowerings.
+"""The one model of Ethos-U's cycles. It ranks lowerings, and prices the quantiser's choices.
 
-As in Vela, an operation takes as long as the slowest of the units that work on it at once.
+It is a roofline, as Vela's estimator is: an operation takes as long as the slowest of the units
+that work on it at once. It knows no schedule, so its figures are never reported. The names in
+parentheses are those of Vela 5.2's source, under `regor/architecture/`.
 """
 
 import math
 from dataclasses import dataclass
 from typing import Literal
 
+from tosaic.ir import Node
+from tosaic.ops import Clamp, Constraint, Conv, Gather, MatMul, Reshape, Table, Take
+from tosaic.quantize import CostModel, Width
+from tosaic.targets.ethos_u import limits
 from tosaic.targets.ethos_u.system import EthosU
 
-FULL_DEPTH = 16
-"""Feature maps lie in bricks of this many channels. Thinner ones leave lanes and bursts empty."""
+BRICK = 16
+"""The channels of a brick of NHCWB16. A thinner feature map leaves lanes and bursts empty."""
 OPERATION = 300
-"""The cycles that starting and finishing any operation take."""
+"""The cycles to fetch an operation's commands, fill the pipeline and drain it.
+
+Vela leaves most of these out, and charges the smallest operation 12 to 45 cycles. Halving this
+moves its estimates by under 0.3%.
+"""
 _SCALE_BYTES = 10
-"""Each output channel's bias and multiplier, which are read again for every block of pixels."""
+"""Each output channel's bias, multiplier and shift (`EncodeBias32`)."""
+_WEIGHTS_IN_FLIGHT, _SCALES_IN_FLIGHT = 2048, 256
+"""The bytes that these readers can wait for at once (`channelRBs`, in words of 16 bytes)."""
 _LEAST_MICROBLOCKS = 8
-"""With fewer in a block, the multipliers wait for the weight decoder."""
+"""Weights take 32 cycles to load, and 4 to apply to a microblock (`EstimateMacCyclesPerBlock`)."""
 _MOST_REREADS = 3
 """Windows make neighbouring blocks overlap, so an input is read up to so many times."""
 
 Place = Literal["bricks", "rows", "arena"]
 """A feature map lies in bricks, unless it is reshaped. In the arena, it is in rows too."""
+
+
+class NpuCostModel(CostModel):
+    """Prices nodes before they are lowered, and so leaves out what a choice of form can avoid."""
+
+    has_int16 = compresses_weights = True
+    weight_bits = 6.5
+    """Full-range weights of trained layers are bell-shaped, and Vela codes them in about this."""
+
+    def __init__(self, npu: EthosU) -> None:
+        self._npu = npu
+
+    def cycles(self, node: Node, width: Width, weight_bits: float) -> float:
+        op, npu = node.op, self._npu
+        is_slice = isinstance(op, Take) and op.is_slice
+        if is_slice or isinstance(op, Reshape | Clamp | Constraint) or not node.inputs:
+            return 0.0
+        operands = [x for x in node.inputs if x.value is None]
+        reads = max(map(width, operands), default=1)
+        widest = max(reads, width(node))
+        touched = [node] if isinstance(op, Gather | Take) else [node, *operands]
+        memory = sum(x.size * width(x) for x in touched) / npu.cache_bytes_per_cycle
+        work = element_wise(npu, max(x.size for x in touched) * widest)
+        if isinstance(op, Conv):
+            outputs, rows, taps, inputs = op.weight.shape
+            shape = (1, node.size // outputs, outputs, rows * taps, 0 if op.depthwise else inputs)
+            multiplying = Convolution(*shape, reads, input_bytes=0).multiplying(npu)
+            work = max(multiplying, element_wise(npu, node.size * width(node)) / 2)
+        elif isinstance(op, MatMul):
+            products = node.size * node.inputs[0].shape[-1]
+            native = limits.multiplies_matrices(npu, 8 * reads)
+            work = products * 2 * reads**2 / npu.macs if native else element_wise(npu, 4 * products)
+        elif isinstance(op, Table) and widest == 1:
+            work = memory = 0  # It runs within the operator before it.
+        fetch = 0 if isinstance(op, Gather) else self.constant_bytes(node, width, weight_bits)
+        # Fetches overlap work only in part, so a bit less for each weight always saves something.
+        return OPERATION + math.hypot(max(work, memory), fetching(npu, fetch))
+
+    def addition_cycles(self, node: Node) -> float:
+        return OPERATION + element_wise(self._npu, 2 * node.size)
+
+    def constant_bytes(self, node: Node, width: Width, weight_bits: float) -> float:
+        if isinstance(node.op, Conv):
+            return node.op.weight.numel() * weight_bits / 8 + _SCALE_BYTES * len(node.op.weight)
+        if isinstance(node.op, Table):  # 256 bytes, or 512 pairs of a 16-bit base and slope.
+            return 256 if width(node) == width(node.inputs[0]) == 1 else 2048
+        return sum(x.size * width(node) for x in node.inputs if x.value is not None)
 
 
 @dataclass(frozen=True)
@@ -39,15 +98,15 @@ class Convolution:
 
     def cycles(self, npu: EthosU) -> float:
         stored = self.outputs * (self.taps * max(self.inputs, 1) + _SCALE_BYTES)
-        busy = max(self._multiplying(npu), element_wise(npu, self._results), self._moving(npu))
-        constants = max(stored / npu.stream_rate(2048), self._fetching_scales(npu))
+        busy = max(self.multiplying(npu), element_wise(npu, self._results), self._moving(npu))
+        constants = max(fetching(npu, stored), self._fetching_scales(npu))
         return max(busy, constants) + OPERATION
 
     @property
     def _results(self) -> int:
         return self.height * self.width * _up(self.outputs, 8)
 
-    def _multiplying(self, npu: EthosU) -> float:
+    def multiplying(self, npu: EthosU) -> float:
         depth = 8 if npu.macs <= 256 else 16
         pixels = max(npu.macs // 8 // depth, 1)
         microblocks = max(self.height * math.ceil(self.width / pixels), _LEAST_MICROBLOCKS)
@@ -66,22 +125,27 @@ class Convolution:
         read = self.input_bytes * min(self.taps ** (1 / 3), _MOST_REREADS)
         read *= math.ceil(self.outputs / (16 if self.taps > 1 else 32)) if self.inputs else 1
         depth = self.inputs or self.outputs
-        used = FULL_DEPTH if npu.family == "u85" else min(_up(depth, 8), 32)
+        used = BRICK if npu.family == "u85" else min(_up(depth, 8), 32)
         whole = self.source == "bricks" or depth * self.bytes_each == used
         if self.source == "arena" and npu.dedicated_sram:
-            return read * (1 if whole else 128 / used) / npu.stream_rate(2048)
+            return read * (1 if whole else 128 / used) / npu.stream_rate(_WEIGHTS_IN_FLIGHT)
         return (read * (1 if whole else max(burst / used, 1)) + written) / rate
 
     def _fetching_scales(self, npu: EthosU) -> float:
         """Without a window, Vela prefers deep blocks, which leaves them few pixels."""
-        if self.taps > 1 or not self.inputs or self.outputs <= FULL_DEPTH:
+        if self.taps > 1 or not self.inputs or self.outputs <= BRICK:
             blocks = math.ceil(self.height * self.width / (128 if self.inputs else 256))
         elif self.height == 1:
             blocks = math.ceil(self.width / 48)
         else:
             blocks = math.ceil(self.height / 8) * math.ceil(self.width / 8)
             blocks = blocks * 3 // 2 if self.inputs <= 32 and self.outputs > 64 else blocks
-        return blocks * self.outputs * _SCALE_BYTES / npu.stream_rate(256)
+        return blocks * self.outputs * _SCALE_BYTES / npu.stream_rate(_SCALES_IN_FLIGHT)
+
+
+def fetching(npu: EthosU, size: float) -> float:
+    """From the memory that holds the weights."""
+    return size / npu.stream_rate(_WEIGHTS_IN_FLIGHT)
 
 
 def element_wise(npu: EthosU, elements: int) -> float:
@@ -97,7 +161,9 @@ def reshaping(npu: EthosU, size: int, shared: bool) -> float:
 
 def staging(npu: EthosU, size: int, depth: int) -> float:
     """A copy from the arena into dedicated SRAM."""
-    return size * (1.25 if depth in (8, 16) else 8) / npu.stream_rate(2048) + OPERATION
+    return (
+        size * (1.25 if depth in (8, 16) else 8) / npu.stream_rate(_WEIGHTS_IN_FLIGHT) + OPERATION
+    )
 
 
 def pooling(npu: EthosU, elements: int, taps: int) -> float:

@@ -100,7 +100,7 @@ def _row_sum(op: RowSum, b: NpuLowering, out: TensorType, x: Node) -> Node | Non
     heights = [n for n in range(1, limits.MAX_KERNEL_HEIGHT + 1) if count % n == 0]
     own = x.shape[1] if x.rank == 4 and x.shape[1] in heights else 1
     options: list[SumSteps] = [(((1, own, count // own, inner), (own, count // own)),)]
-    shallow = math.gcd(inner, costs.FULL_DEPTH)
+    shallow = math.gcd(inner, costs.BRICK)
     for rows in {own, heights[-1]} - {1}:
         columns = count // rows
         for depth in {inner, shallow}:

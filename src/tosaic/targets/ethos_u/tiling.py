@@ -32,7 +32,7 @@ class _Chain:
 
     def depths(self) -> range:
         """Widest first, in whole bricks."""
-        brick, channels = costs.FULL_DEPTH, self.nodes[0].shape[-1]
+        brick, channels = costs.BRICK, self.nodes[0].shape[-1]
         narrowest = -(-channels // (_MOST_GROUPS * brick)) * brick
         return range(-(-channels // (2 * brick)) * brick, narrowest - 1, -brick)
 
@@ -70,7 +70,7 @@ def tile_channels(graph: Graph) -> Graph:
 
 
 def _chain_from(first: Node, graph: Graph) -> list[Node] | None:
-    if not isinstance(first.op, Conv) or first.op.depthwise or first.shape[-1] <= costs.FULL_DEPTH:
+    if not isinstance(first.op, Conv) or first.op.depthwise or first.shape[-1] <= costs.BRICK:
         return None
     nodes = [first]
     while len(users := graph.users[nodes[-1]]) == 1 and nodes[-1] not in graph.outputs:
@@ -94,7 +94,7 @@ def _for_channels(chain: list[Node], x: Node, rows: slice) -> Node:
 def _bytes(node: Node) -> int:
     """Between layers, channels are padded to whole bricks, unless pixels share them."""
     packed = isinstance(node.op, Conv) and node.op.depthwise and node.op.pointwise
-    spare = -node.shape[-1] % costs.FULL_DEPTH if node.inputs and not packed else 0
+    spare = -node.shape[-1] % costs.BRICK if node.inputs and not packed else 0
     return node.type.bytes + node.type.bytes * spare // node.shape[-1]
 
 

@@ -43,7 +43,7 @@ def permute_by_swaps(m: Match[Permute]) -> Node | None:
 def interleave_by_product(m: Match[Permute]) -> Node | None:
     """Between a few planes and pixels, whole bricks are copied, and the multipliers do the rest."""
     sizes, order = View.of(m.x).permuted(m.x.shape, m.op.order).as_permutation()
-    brick, planes = costs.FULL_DEPTH, min(sizes, default=1)
+    brick, planes = costs.BRICK, min(sizes, default=1)
     if order != (1, 0) or planes > _THIN or max(sizes) % brick or m.x.dtype is not DType.FLOAT32:
         return None
     bricks, lanes = max(sizes) // brick, torch.arange(planes * brick)
@@ -71,7 +71,7 @@ def _splits_for_free(m: Match[Permute], heads: int, depth: int) -> bool:
     if not (isinstance(source.op, Conv) and not source.op.depthwise and m.single_use(m.x, source)):
         return False
     few = heads <= min(source.size // source.shape[-1], _MOST_PARTS)
-    return few and source.shape[-1] == heads * depth and depth % costs.FULL_DEPTH == 0
+    return few and source.shape[-1] == heads * depth and depth % costs.BRICK == 0
 
 
 def _swap_by_slices(x: Node, outer: int, first: int, second: int, inner: int) -> Node:

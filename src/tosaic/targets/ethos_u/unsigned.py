@@ -32,7 +32,7 @@ def fuse_sign_change(m: Match[tosa.Conv2d | tosa.DepthwiseConv2d]) -> Node | Non
 
 @rewrite(tosa.Rescale)
 def fill_lanes(m: Match[tosa.Rescale]) -> Node | None:
-    lanes, shape = costs.FULL_DEPTH, m.x.shape
+    lanes, shape = costs.BRICK, m.x.shape
     if m.op != FROM_UNSIGNED or shape[-1] >= lanes or m.x.size % lanes:
         return None
     rows = shape[-3] if len(shape) > 2 and m.x.size % (shape[-3] * lanes) == 0 else 1
