@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tosaic.driver.candidate import Context, Planned
 from tosaic.driver.validation import Validator
 from tosaic.progress import track
-from tosaic.quantize import Planner, Settings, Statistics
+from tosaic.quantize import Plan, Planner, Settings, Statistics
 
 _BISECTIONS = 3
 
@@ -32,12 +32,15 @@ class Search:
         options = self.context.options
         return self.candidate(options.settings, options.effort == "max")
 
+    def plan(self, settings: Settings, thorough: bool = False, cautious: bool = False) -> Plan:
+        if (key := (thorough, cautious)) not in self._planners:
+            self._planners[key] = Planner(self.statistics, self.context.backend.cost_model, *key)
+        return self._planners[key].plan(settings)
+
     def candidate(
         self, settings: Settings, thorough: bool = False, cautious: bool = False
     ) -> Planned:
-        if (key := (thorough, cautious)) not in self._planners:
-            self._planners[key] = Planner(self.statistics, self.context.backend.cost_model, *key)
-        plan = self._planners[key].plan(settings)
+        plan = self.plan(settings, thorough, cautious)
         for candidate in self._candidates:
             if candidate.plan.recipe == plan.recipe:
                 return candidate

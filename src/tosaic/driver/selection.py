@@ -31,6 +31,8 @@ class Selection:
     warnings: tuple[str, ...] = ()
     before_refit: Accuracy | None = None
     """If the held-out samples had to be fitted too, what they measured while they were unseen."""
+    search: Search | None = None
+    """What found the candidate, if calibration did."""
 
 
 def select(context: Context, calibration: Iterable[Any] | None) -> Selection:
@@ -76,7 +78,7 @@ def _calibrated(context: Context, stream: Stream) -> Selection:
     diagnosis = quantize.diagnose(search.statistics, chosen.plan, chosen.applied)
     warnings += diagnosis.warnings + found.warnings
     recipe = chosen.plan.recipe
-    return Selection(chosen, recipe, diagnosis.modules, found.notes, warnings, before_refit)
+    return Selection(chosen, recipe, diagnosis.modules, found.notes, warnings, before_refit, search)
 
 
 def _clips_unseen_samples(candidate: Planned) -> bool:

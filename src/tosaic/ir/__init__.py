@@ -1,6 +1,16 @@
 """The immutable graphs that every stage shares."""
 
-from tosaic.ir.graph import Const, Graph, Input, Node, Op, constant, derived_from, evaluate
+from tosaic.ir.graph import (
+    Const,
+    Graph,
+    Input,
+    Node,
+    Op,
+    constant,
+    derived_from,
+    evaluate,
+    port_origin,
+)
 from tosaic.ir.module import FORWARD, Call, Instance, Module
 from tosaic.ir.origin import Origin, current_origin, located, unsupported
 from tosaic.ir.precision import Precision, current_precision, high_precision
@@ -37,6 +47,7 @@ __all__ = [
     "inverse",
     "located",
     "module_text",
+    "port_origin",
     "raise_precision",
     "rebuild",
     "rewrite",

@@ -173,6 +173,12 @@ class Graph:
         return users
 
 
+def port_origin(node: Node, graph: Graph) -> Origin:
+    """What stands for one of a function's inputs where nodes are listed by their origins."""
+    assert isinstance(node.op, Input)
+    return Origin(((node.op.name, "input" if node in graph.arguments else "state"),))
+
+
 def evaluate(
     graph: Graph,
     inputs: Sequence[Tensor],

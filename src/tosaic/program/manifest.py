@@ -19,7 +19,8 @@ from tosaic.program.signature import Signature
 from tosaic.program.steps import DelegateStep, ExecuTorchStep, Step, TosaStep
 from tosaic.program.structure import Structure
 from tosaic.targets import EthosU, Target
-from tosaic.targets.ethos_u.vela.compiler import NpuLayer, NpuProgram, Placement
+from tosaic.targets.ethos_u.vela.compiler import NpuProgram, Placement
+from tosaic.targets.ethos_u.vela.layers import NpuLayer
 
 Entries = dict[str, Any]
 Files = dict[str, bytes]
@@ -163,7 +164,7 @@ def _read_npu(saved: SavedFolder, prefix: str, entries: Entries) -> NpuProgram |
         "weights": saved.read("weights.bin"),
         "inputs": tuple(place and Placement(**place) for place in npu["inputs"]),
         "outputs": tuple(Placement(**place) for place in npu["outputs"]),
-        "layers": tuple(NpuLayer(**layer) for layer in layers),
+        "layers": tuple(NpuLayer(**_tupled(layer)) for layer in layers),
     }
     return NpuProgram(**npu | rebuilt)
 

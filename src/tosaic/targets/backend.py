@@ -1,6 +1,6 @@
 """What the shared stages ask of a target. As it stands, this is the back end for portable TOSA."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from tosaic.passes import Legalization, lower
 from tosaic.passes.legalization import portable
 from tosaic.quantize import CostModel
 from tosaic.targets.built import Built
+from tosaic.targets.costs import Cost, System
 from tosaic.targets.target import Target
 from tosaic.tosa import serialize
 
@@ -41,6 +42,10 @@ class Backend:
     def cost_model(self) -> CostModel:
         return CostModel()
 
+    @property
+    def system(self) -> System:
+        return System()
+
     def lower(self, graph: Graph) -> Graph:
         """A typed function as TOSA. Every other way to lower it gives the same bits."""
         return lower(graph, Lowering(self.target.floating))
@@ -52,6 +57,10 @@ class Backend:
     def verify(self, built: Built, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> Built:
         """Checks what the target's own tools made of the TOSA, and returns what is safe to ship."""
         return built
+
+    def costs(self, functions: Iterable[Built]) -> Iterable[Cost]:
+        """What each of their operations costs, if the target has estimates."""
+        return ()
 
     def link(self, functions: Mapping[str, Built]) -> Mapping[str, Built]:
         """Lets a module's functions share their constants."""

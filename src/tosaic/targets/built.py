@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from tosaic.ir import Graph, Origin
-from tosaic.targets.ethos_u.vela.compiler import NpuLayer, NpuProgram
-from tosaic.tosa import Clamp, Rescale, Table
+from tosaic.ir import Graph, Node, Origin
+from tosaic.targets.ethos_u.vela.compiler import NpuProgram
+from tosaic.targets.ethos_u.vela.layers import NpuLayer
 
 
 @dataclass(frozen=True)
@@ -19,18 +19,16 @@ class Built:
     verified: bool | None = None
     notes: tuple[str, ...] = ()
 
-    def costs(self) -> Iterator[tuple[Origin, NpuLayer]]:
-        """An operation on a tensor that Vela made up counts towards the next named one."""
-        origin = self.graph.outputs[-1].origin
+    def work(self) -> Iterator[tuple[Node, NpuLayer]]:
+        """Each operation with its node. One that Vela made up counts towards the next."""
+        node, pairs = self.graph.outputs[-1], []
         for layer in reversed(self.npu.layers if self.npu else ()):
-            node = None if layer.node is None else self.graph.nodes[layer.node]
-            # A fused operation bears the name of its activation, but the work is its source's.
-            while node and isinstance(node.op, Clamp | Table | Rescale) and node.inputs[0].inputs:
-                if len(self.graph.users[node.inputs[0]]) > 1:
-                    break
-                node = node.inputs[0]
-            origin = node.origin if node else origin
-            yield origin, layer
+            node = node if layer.node is None else self.graph.nodes[layer.node]
+            pairs.append((node, layer))
+        return reversed(pairs)
+
+    def costs(self) -> Iterator[tuple[Origin, NpuLayer]]:
+        return ((node.origin, layer) for node, layer in self.work())
 
     def totals(self, figure: str) -> Counter[Origin]:
         """One of `NpuLayer`'s figures, summed for each origin."""

@@ -65,6 +65,11 @@ def port_counts(data: bytes) -> tuple[int, int]:
     return block.InputsLength(), block.OutputsLength()
 
 
+def result_names(data: bytes) -> list[str]:
+    """The name of each operator's result, in the file's order."""
+    return [operator.Outputs(0).decode() for operator in _items(_main_block(data), "Operators")]
+
+
 def _main_block(data: bytes) -> Any:
     return TosaGraph.GetRootAs(data).Regions(0).Blocks(0)
 

@@ -1,6 +1,6 @@
 """Ethos-U's answers to the shared stages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -10,6 +10,8 @@ from tosaic.passes import Legalization
 from tosaic.quantize import CostModel
 from tosaic.targets.backend import Backend, Goals
 from tosaic.targets.built import Built
+from tosaic.targets.costs import Cost, System
+from tosaic.targets.ethos_u import accounting
 from tosaic.targets.ethos_u.autotuner import Autotuner
 from tosaic.targets.ethos_u.costs import NpuCostModel
 from tosaic.targets.ethos_u.legalize import legalization
@@ -29,6 +31,13 @@ class EthosUBackend(Backend):
     @property
     def cost_model(self) -> CostModel:
         return NpuCostModel(self.target)
+
+    @property
+    def system(self) -> System:
+        return System(self.target.clock_hz, self.target.system_config, self.target.memory_mode)
+
+    def costs(self, functions: Iterable[Built]) -> Iterable[Cost]:
+        return accounting.costs(functions, self.target)
 
     def lower(self, graph: Graph) -> Graph:
         return EthosULowering(npu=self.target)(graph)

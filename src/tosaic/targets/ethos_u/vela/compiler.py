@@ -9,6 +9,7 @@ from typing import Any
 
 from tosaic.errors import BackendError
 from tosaic.targets.ethos_u.system import EthosU
+from tosaic.targets.ethos_u.vela.layers import NpuLayer, read_layers
 from tosaic.targets.tools import run_tool
 from tosaic.tosa.reader import deserialize, port_counts
 
@@ -29,26 +30,6 @@ class Placement:
     region: int
     offset: int
     size: int
-
-
-@dataclass(frozen=True)
-class NpuLayer:
-    """One operation of the NPU. One that is fused into the one before it costs nothing."""
-
-    tensor: str
-    """The TOSA tensor that it writes, often with a suffix of Vela's."""
-    kind: str
-    cycles: int
-    macs: int
-    sram_bytes: int
-    """All the SRAM that is in use while it runs."""
-    weight_bytes: int
-
-    @property
-    def node(self) -> int | None:
-        """The index among the serialised graph's nodes, unless Vela made the tensor up."""
-        match = re.match(r"t(\d+)", self.tensor)
-        return int(match[1]) if match else None
 
 
 @dataclass(frozen=True, repr=False)
@@ -108,12 +89,7 @@ def compile_for_npu(
         macs=answer["macs"],
         seconds=answer["cycles"] / target.clock_hz,
         sram_bytes=sram_bytes,
-        layers=tuple(
-            NpuLayer(tensor, kind, int(cycles), int(macs), int(in_use), int(weights or 0))
-            for (tensor, kind, cycles, macs, in_use), (weights,) in zip(
-                answer["layers"], answer["layer_weights"], strict=True
-            )
-        ),
+        layers=read_layers(tosa, answer["command_stream"], answer["layers"], answer["queue"]),
     )
 
 

@@ -12,6 +12,8 @@ import sys
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+_DETAILS = ("_ac", "Weights_read", "Lut_read", "_total_bytes", "_without_buffering")
+"""The endings of the columns that `read_layers` needs, out of some 150."""
 
 
 def compile_network(request: dict[str, Any]) -> dict[str, Any]:
@@ -23,10 +25,15 @@ def compile_network(request: dict[str, Any]) -> dict[str, Any]:
         return {"error": str(error)}
     report, tables = model.perf_report, model.opt_database.tables
 
-    def rows(table: str, *columns: str) -> list[list[str]]:
-        positions = [tables[table].header.index(column) for column in columns]
-        return [[row[i] for i in positions] for row in tables[table].data]
+    def rows(table: str, wanted: tuple[str, ...] = ("",)) -> list[dict[str, str]]:
+        columns = [(i, x) for i, x in enumerate(tables[table].header) if x.endswith(wanted)]
+        return [{name: row[i] for i, name in columns} for row in tables[table].data]
 
+    sources = {row["id"]: row["ext_key"] for row in rows("source", ("id", "ext_key"))}
+    layers = [
+        row | details | {"ext_key": sources.get(row["source_id"], "-1")}
+        for row, details in zip(rows("perf"), rows("perf_debug", _DETAILS), strict=True)
+    ]
     if report.cpuOps or not report.npuOps:
         return {"error": f"{report.cpuOps} operations are left to the CPU"}
     memories = {name.lower(): memory.peakUsage for name, memory in report.memories.items()}
@@ -41,8 +48,8 @@ def compile_network(request: dict[str, Any]) -> dict[str, Any]:
         "macs": report.macCount,
         "sram_bytes": memories["sram"],
         "constant_bytes": report.readOnlyPeakUsage,
-        "layers": rows("perf", "name", "operator", "op_cycles", "mac_count", "staging_usage"),
-        "layer_weights": rows("perf_debug", "weight_total_bytes"),
+        "layers": layers,
+        "queue": rows("queue"),
     }
 
 
