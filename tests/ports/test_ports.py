@@ -94,7 +94,7 @@ def test_a_frame_does_as_well_as_floats(name, sensor, free, options):
     assert torch.equal(port.encode(floats[:1]), frames[:1])
     torch.testing.assert_close(port.decode(frames[:1]), floats[:1])
     check_on_the_reference_and_the_npu(program, [frames[:1]])
-    assert not free or program.report.cycles <= 1.02 * plain.report.cycles
+    assert not free or program.report.cycles <= plain.report.cycles
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
