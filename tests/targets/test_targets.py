@@ -11,6 +11,7 @@ BOARD = """
 core_clock=400e6
 axi0_port=Sram
 axi1_port=OffChipFlash
+Sram_clock_scale=1.0
 OffChipFlash_clock_scale=0.25
 
 [Memory_Mode.Board]
@@ -19,7 +20,7 @@ arena_mem_area=Axi0
 cache_mem_area=Axi0
 arena_cache_size=65536
 """
-NPUS = [target for target in all_targets() if isinstance(target, EthosU)]
+NPUS = [target for target in all_targets() if isinstance(target, EthosU) and not target.board]
 
 
 @pytest.mark.parametrize("target", [*NPUS, EthosU("ethos-u85-256", None, "sram_only")], ids=str)
@@ -85,6 +86,7 @@ def test_own_file(tmp_path):
         ("core_clock=1", "not a valid Vela configuration"),
         (BOARD.replace("400e6", "fast"), "not a valid Vela configuration"),
         (BOARD.replace("core_clock=400e6", ""), "no core_clock"),
+        (BOARD.replace("Sram_clock_scale=1.0", ""), "no sram_clock_scale"),
         (BOARD.replace("core_clock=400e6", "inherit=System_Config.Base"), "not a valid"),
         (BOARD.split("[Memory")[0], r"no \[Memory_Mode.NAME\]"),
         (BOARD + "[System_Config.Other]\ninherit=System_Config.Base", "one of Base, Other"),

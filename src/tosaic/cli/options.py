@@ -24,7 +24,7 @@ def chosen_target(options: Namespace) -> Target:
     target = resolve_target(options.target, options.precision)
     system = {name: getattr(options, name) for name in ("system_config", "memory_mode", "config")}
     if isinstance(target, EthosU):
-        return EthosU(target.name, **system)
+        return EthosU(options.target, **system)
     if any(system.values()):
         raise InvalidInput(
             f"--config, --system-config and --memory-mode are Vela's, which {target} does not use",

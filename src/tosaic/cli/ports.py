@@ -6,15 +6,23 @@ from dataclasses import replace
 from tosaic.choices import choose
 from tosaic.data import Preprocessing, Slot
 from tosaic.errors import InvalidInput
-from tosaic.ports.camera import Camera, Feed
-from tosaic.ports.port_type import PortType
+from tosaic.ports.camera import Camera, Feed, is_image
+from tosaic.ports.port_type import LAYOUTS, PortType
+from tosaic.targets import Board
 
 _CAMERA_WORDS = ("uint8", "int8", "RGB", "BGR", "interleaved", "planar")
 
 
 def cameras(
-    flags: Sequence[str], slots: Sequence[Slot], preprocessing: Preprocessing
+    flags: Sequence[str],
+    slots: Sequence[Slot],
+    preprocessing: Preprocessing,
+    board: Board | None = None,
 ) -> dict[str, Camera]:
+    """On a board whose firmware writes raw pixels, --mean and --std imply its camera."""
+    usual = board.cameras[0] if board and board.cameras else "uint8"
+    if board and board.cameras and not flags and preprocessing.states_pixel_scale:
+        flags = [f"{x.name}={usual}" for x in slots if is_image(x.shape, x.dtype)]
     images = [slot.name for slot in slots if slot.channel_axis is not None]
     white = preprocessing.pixel_max or 1
     found = {}
@@ -29,7 +37,7 @@ def cameras(
         if preprocessing.pixel_max is None and max(preprocessing.mean or [0]) > 1:
             raise InvalidInput("--mean is over 1, but white is 1", "add --pixel-max 255")
         found[choose("input", name, [slot.name for slot in slots]) if name else images[0]] = Camera(
-            "int8" if "int8" in words else "uint8",
+            next((word for word in words if word.endswith("int8")), usual),
             "BGR" if "BGR" in words else "RGB",
             [mean / white for mean in preprocessing.mean or [0]],
             [std / white for std in preprocessing.std or [1]],
@@ -42,15 +50,17 @@ def port_types(flags: Sequence[str]) -> dict[str, PortType]:
     found = {}
     for flag in flags:
         name, _, stated = flag.rpartition("=")
-        dtype, *numbers = stated.split(",")
+        words = stated.split(",")
+        layout = words.pop() if words[-1] in LAYOUTS else None
+        dtype, *numbers = words or [""]
         try:
             values = [kind(x) for kind, x in zip((float, int), numbers, strict=len(numbers) > 2)]
         except ValueError:
             name = ""
         if not name:
-            cause = f"--port {flag} is not NAME=TYPE[,SCALE[,ZERO]]"
+            cause = f"--port {flag} is not NAME=TYPE[,SCALE[,ZERO]][,LAYOUT] or NAME=LAYOUT"
             raise InvalidInput(cause, "write it as in --port output=uint8,0.004,0")
-        found[name] = PortType(dtype, *values)
+        found[name] = replace(PortType(dtype if words else None, *values), layout=layout)
     return found
 
 

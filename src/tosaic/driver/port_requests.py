@@ -26,7 +26,7 @@ from tosaic.ir import (
 )
 from tosaic.ops.port_types import Convert, signed
 from tosaic.passes import LayoutRequest
-from tosaic.ports.camera import WHITE, Camera, Feed
+from tosaic.ports.camera import WHITE, Camera, Feed, is_image
 from tosaic.ports.port_type import PortType
 from tosaic.targets import Target
 
@@ -41,7 +41,7 @@ class PortRequests:
     inputs: Mapping[int, PortType]
     outputs: Mapping[int, PortType]
     floating: bool
-    channels_last: bool
+    layout: LayoutRequest
 
     @staticmethod
     def of(interface: Interface, ports: _Ports, options: Options) -> "PortRequests":
@@ -54,6 +54,12 @@ class PortRequests:
             for i, x in enumerate(interface.inputs)
             if isinstance(camera := ports.get(x.name), Camera)
         }
+        if (board := target.board) and board.cameras:
+            feeds |= {
+                i: Feed(Camera(board.cameras[0]), x.name, x.shape, x.torch_dtype, board.name)
+                for i, x in enumerate(interface.inputs)
+                if x.name not in ports and is_image(x.shape, x.torch_dtype)
+            }
         for name, request in ports.items():
             if not isinstance(request, PortType) and name not in (f.name for f in feeds.values()):
                 raise InvalidInput(
@@ -62,13 +68,12 @@ class PortRequests:
                 )
         inputs, outputs = (_port_types(side, ports, target) for side in sides)
         inputs |= {i: _frame_type(feed, target) for i, feed in feeds.items()}
-        return PortRequests(
-            feeds, inputs, outputs, target.floating, options.layout == "channels_last"
+        layout = LayoutRequest(
+            options.layout == "channels_last",
+            _orders(interface.inputs, ports) | {i: x.permutation for i, x in feeds.items()},
+            _orders(interface.outputs, ports),
         )
-
-    @property
-    def layout(self) -> LayoutRequest:
-        return LayoutRequest(self.channels_last, {i: x.permutation for i, x in self.feeds.items()})
+        return PortRequests(feeds, inputs, outputs, target.floating, layout)
 
     def zero_level(self, index: int) -> int:
         """The graph takes a frame as its levels less this one."""
@@ -84,6 +89,7 @@ class PortRequests:
         for i, request in self.inputs.items():
             x = inputs[i]
             if feed := self.feeds.get(i):
+                _confirm_given_range(feed, graph, x)
                 inputs[i] = Input(feed.name, TensorType(x.shape, DType.FLOAT32))()
                 with located(_first_use(graph, x)), high_precision(fine):
                     real = inputs[i] if self.floating else _constrain(inputs[i], request)
@@ -161,7 +167,7 @@ def _port_types(
 ) -> dict[int, PortType]:
     types = {}
     for i, x in enumerate(tensors):
-        if not isinstance(request := ports.get(x.name), PortType):
+        if not isinstance(request := ports.get(x.name), PortType) or not request.dtype:
             continue
         if target.floating:
             cause = f"{target} computes in float32, so port {x.name} is not quantised"
@@ -171,6 +177,23 @@ def _port_types(
             raise InvalidInput(cause, "give its type alone")
         types[i] = request if x.torch_dtype.is_floating_point else replace(request, scale=1)
     return types
+
+
+def _orders(tensors: Sequence[Tensorlike], ports: _Ports) -> dict[int, tuple[int, ...]]:
+    return {
+        i: request.permutation(x.name, len(x.shape))
+        for i, x in enumerate(tensors)
+        if isinstance(request := ports.get(x.name), PortType) and request.layout is not None
+    }
+
+
+def _confirm_given_range(feed: Feed, graph: Graph, x: Node) -> None:
+    """A model that arrives quantised may come with no data, but it states its input's range."""
+    for user in graph.users[x]:
+        if isinstance(user.op, ops.FakeQuant):
+            feed.confirm_range(*user.op.evaluate(torch.tensor([-torch.inf, torch.inf])).tolist())
+        elif isinstance(user.op, ops.Permute | ops.Reshape):
+            _confirm_given_range(feed, graph, user)
 
 
 def _frame_type(feed: Feed, target: Target) -> PortType:
@@ -200,7 +223,7 @@ def _constrain(x: Node, request: PortType | None) -> Node:
 
 def _requested_type(x: Node, request: PortType | None) -> TensorType:
     """Where no scale is given, the one that covers what the quantiser chose for `x`."""
-    if request is None:
+    if request is None or request.dtype is None:
         return x.type
     dtype = DType[request.dtype.upper()]
     if request.scale is not None:

@@ -15,6 +15,10 @@ from tosaic.ir import Shape, inverse
 WHITE = 255
 _LARGEST_STD = 10
 """Past this, it was surely meant for pixels that run to 255."""
+_OVERSHOOT = 0.1
+"""How far outside 0 to 1 pixels may go: bicubic resizing overshoots a sharp edge by 3/32."""
+_SMALLEST_GREY_SIDE = 16
+"""One channel with a shorter side is taken for features, such as 49 frames of 10 MFCCs."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,8 @@ class Feed:
     name: str
     shape: Shape
     dtype: torch.dtype
+    board: str | None = None
+    """If this board's firmware implies the camera, the data must bear out its mean and std."""
 
     def __post_init__(self) -> None:
         camera, where = self.camera, f"input {self.name}"
@@ -114,6 +120,21 @@ class Feed:
         """The level that the model sees as 0, and so pads with."""
         return self._for_each_channel(self.camera.mean) * WHITE
 
+    def confirm_range(self, low: float, high: float) -> None:
+        """Refuses values that are not pixels from 0 to 1, unless the user stated the camera."""
+        if (
+            self.board
+            and self.dtype.is_floating_point
+            and not -_OVERSHOOT <= low <= high <= 1 + _OVERSHOOT
+        ):
+            raise InvalidInput(
+                f"the firmware of {self.board} writes raw pixels into an image, and input "
+                f"{self.name} runs from {low:.4g} to {high:.4g}, not from 0 to 1",
+                f"state its mean and std, with ports={{{self.name!r}: tosaic.Camera("
+                f'"{self.camera.dtype}", mean=..., std=...)}} or --mean and --std; pixels that run '
+                f"to 255 have std=1/255. If it is no image, give it a PortType, or --port",
+            )
+
     def normalized(self, levels: Tensor) -> Tensor:
         values = (levels.movedim(self.axis, -1) - self.neutral) * self.gain
         return self.swapped(values).movedim(-1, self.axis).float()
@@ -145,6 +166,8 @@ class Feed:
             if values.numel() == math.prod(self.shape):
                 return values.reshape(self.shape)
             return values.reshape(*x.shape[: x.dim() - len(ending)], *self.shape[-3:])
+        if self.board and x.numel() and x.isfinite().all():
+            self.confirm_range(x.min().item(), x.max().item())
         if x.is_floating_point() or x.dtype is self.dtype:
             return x
         raise InvalidInput(
@@ -155,6 +178,14 @@ class Feed:
 
     def _for_each_channel(self, numbers: float | Sequence[float]) -> Tensor:
         return self.swapped(torch.tensor(numbers, dtype=torch.float64).expand(self.channels))
+
+
+def is_image(shape: Shape, dtype: torch.dtype) -> bool:
+    """Whether vision firmware would take an input for its camera's."""
+    if len(shape) != 4 or shape[0] != 1 or not (dtype.is_floating_point or dtype is torch.uint8):
+        return False
+    channels, *sides = shape[1:] if shape[1] in (1, 3) else shape[:0:-1]
+    return channels == 3 or (channels == 1 and min(sides) >= _SMALLEST_GREY_SIDE)
 
 
 def dtype_name(dtype: object) -> str:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from tosaic.targets.boards import Board
+
 
 @dataclass(frozen=True)
 class Target:
@@ -14,7 +16,16 @@ class Target:
     """Whether its cycles and memory are known, so that it can be given budgets."""
 
     def __str__(self) -> str:
-        return self.name
+        return self.board.name if self.board else self.name
+
+    @property
+    def board(self) -> Board | None:
+        return None
+
+    @property
+    def system(self) -> dict[str, str | float]:
+        """What is known of the hardware: "board", "clock_hz", "system_config" and "memory_mode"."""
+        return {}
 
     @property
     def executorch_backend(self) -> str | None:

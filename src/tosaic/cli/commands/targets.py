@@ -1,22 +1,27 @@
 """`tosaic targets`"""
 
 from argparse import Namespace
+from dataclasses import asdict
 
 from tosaic.cli.result import Result
 from tosaic.targets import EthosU, Target, all_targets, resolve_target
 
 
 def main(options: Namespace) -> Result:
-    lines, records = [f"{'Target':16}{'Precisions':22}Default system and memory mode"], []
+    lines, records = [f"{'Target':16}{'Precisions':22}Board, or default system and memory mode"], []
     for target in all_targets():
-        record: dict[str, object] = {"name": target.name, "precisions": _precisions(target)}
-        system = ""
-        if isinstance(target, EthosU):
-            record |= {"system_config": target.system_config, "memory_mode": target.memory_mode}
-            system = f"{target.system_config}, {target.memory_mode}"
-        records.append(record)
-        lines.append(f"{target.name:16}{', '.join(_precisions(target)):22}{system}".rstrip())
+        precisions, board = _precisions(target), asdict(target.board) if target.board else {}
+        records.append({"name": str(target), "precisions": precisions} | board | target.system)
+        lines.append(f"{target!s:16}{', '.join(precisions):22}{_described(target)}".rstrip())
     return Result("\n".join(lines), {"targets": records})
+
+
+def _described(target: Target) -> str:
+    if not isinstance(target, EthosU):
+        return ""
+    if target.board:
+        return f"{target.board.description}: {target.name} at {target.clock_hz / 1e6:g} MHz"
+    return f"{target.system_config}, {target.memory_mode}"
 
 
 def _precisions(target: Target) -> list[str]:

@@ -2,6 +2,7 @@
 
 import configparser
 import os
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.resources import files
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from tosaic.choices import choose
 from tosaic.errors import InvalidInput
+from tosaic.targets.boards import PRESETS, Board
 from tosaic.targets.target import Target
 
 _U55 = ("Ethos_U55_High_End_Embedded", "Shared_Sram")
@@ -25,9 +27,16 @@ USUAL_SYSTEMS = {
 _FIX_INI = "correct the file: Vela's own Arm/vela.ini shows the form"
 
 
+def names_file(target: object) -> bool:
+    """Whether a target is given as the path of a board's file."""
+    return isinstance(target, os.PathLike) or str(target).lower().endswith(".ini")
+
+
 @dataclass(frozen=True)
 class EthosU(Target):
     """An NPU such as "ethos-u55-128", with the system around it.
+
+    `name` may also be a board's name or the path of a board's .ini file, which is then `config`.
 
     `system_config` and `memory_mode` name sections of `config`, a Vela configuration file. They
     default to the usual ones for the NPU, or to the only ones that the file has. The default file
@@ -46,17 +55,26 @@ class EthosU(Target):
     has_estimates = True
 
     def __post_init__(self) -> None:
-        def settle(**values: str) -> None:
+        def settle(**values: object) -> None:
             for name, value in values.items():
                 object.__setattr__(self, name, value)
 
-        name = choose("Ethos-U NPU", self.name, USUAL_SYSTEMS)
-        system, mode = USUAL_SYSTEMS[name]
+        name = os.fspath(self.name) if names_file(self.name) else None
+        name = name or choose("Ethos-U NPU", self.name, [*USUAL_SYSTEMS, *PRESETS])
+        if name not in USUAL_SYSTEMS:
+            if self.config is not None:
+                fix = "leave out config, or name the NPU in place of the board"
+                raise InvalidInput(f"{name} is a board, which has its own configuration", fix)
+            settle(config=PRESETS.get(name, name))
         try:
-            settle(name=name, family=name.split("-")[1], ini=self._read_ini())
+            settle(ini=self._read_ini())
+            settle(name=(name := self._npu(name)), family=name.split("-")[1])
+            usual_system, usual_mode = USUAL_SYSTEMS[name]
+            system = self.system_config or (self.board and self.board.system_config)
+            mode = self.memory_mode or (self.board and self.board.memory_mode)
             settle(
-                system_config=self._section("System_Config", self.system_config, system),
-                memory_mode=self._section("Memory_Mode", self.memory_mode, mode),
+                system_config=self._section("System_Config", system, usual_system),
+                memory_mode=self._section("Memory_Mode", mode, usual_mode),
             )
             self._check_system()
         except InvalidInput:
@@ -67,6 +85,19 @@ class EthosU(Target):
         except (configparser.Error, ValueError, RecursionError) as error:
             cause = f"{self.config} is not a valid Vela configuration: {error}"
             raise InvalidInput(cause, _FIX_INI) from None
+
+    @cached_property
+    def board(self) -> Board | None:
+        return Board.from_section(self._sections["Board"]) if "Board" in self._sections else None
+
+    @property
+    def system(self) -> dict[str, str | float]:
+        return {
+            **({"board": self.board.name} if self.board else {}),
+            "clock_hz": self.clock_hz,
+            "system_config": str(self.system_config),
+            "memory_mode": str(self.memory_mode),
+        }
 
     @property
     def executorch_backend(self) -> str:
@@ -115,9 +146,26 @@ class EthosU(Target):
         return self._memory("const") == "sram"
 
     def _read_ini(self) -> str:
+        """A board that has no sections of some kind takes those of Vela's own file."""
+        arm = (files("ethosu") / "config_files" / "Arm" / "vela.ini").read_text("utf-8")
         if self.config is None:
-            return (files("ethosu") / "config_files" / "Arm" / "vela.ini").read_text("utf-8")
-        return Path(self.config).expanduser().read_text("utf-8-sig")
+            return arm
+        own = Path(self.config).expanduser().read_text("utf-8-sig")
+        kinds = set(re.findall(r"(?m)^\s*\[(\w+)", own))
+        sections = re.findall(r"(?ms)^(\[(\w+).*?)(?=^\[|\Z)", arm) if "Board" in kinds else []
+        return "\n".join([own, *(text for text, kind in sections if kind not in kinds)])
+
+    def _npu(self, name: str) -> str:
+        if not self.board:
+            if name not in USUAL_SYSTEMS:
+                fix = "add one, as docs/boards.md shows, or name an NPU and give this as its config"
+                raise InvalidInput(f"{self.config} has no [Board] section", fix)
+            return name
+        npu = choose("Ethos-U NPU", self.board.npu, USUAL_SYSTEMS)
+        if name in USUAL_SYSTEMS and name != npu:
+            cause = f"{self.config} describes a board whose NPU is {npu}, not {name}"
+            raise InvalidInput(cause, "give that file as the target")
+        return npu
 
     @cached_property
     def _sections(self) -> configparser.ConfigParser:
@@ -160,6 +208,9 @@ class EthosU(Target):
     def _check_system(self) -> None:
         if "core_clock" not in self._system:
             raise ValueError(f"{self.system_config} has no core_clock")
+        for memory in map(self._memory, ("const", "arena", "cache")):
+            if not any(key.startswith(f"{memory}_") for key in self._system):
+                raise ValueError(f"{self.system_config} has no {memory}_clock_scale")
         rates = (self.clock_hz, self.weight_bytes_per_cycle, self.activation_bytes_per_cycle)
         if min(*rates, self.arena_cache_size or 1) <= 0:
             raise ValueError("clocks and sizes must be positive")
