@@ -48,7 +48,7 @@ def _model(parser: ArgumentParser) -> None:
         "--target",
         default="ethos-u55-128",
         metavar="NAME",
-        help="see `tosaic targets` (default: %(default)s)",
+        help="a name from `tosaic targets`, or a board's .ini file (default: %(default)s)",
     )
     add(
         "--precision",
@@ -113,8 +113,8 @@ def _compile(parser: ArgumentParser) -> None:
         "--port",
         action="append",
         default=[],
-        metavar="NAME=TYPE[,SCALE[,ZERO]]",
-        help="store a port as int8, uint8 or int16, with this scale and zero point; repeatable",
+        metavar="NAME=[TYPE[,SCALE[,ZERO]]][,LAYOUT]",
+        help="pin a port: int8, uint8 or int16, and contiguous or channels_last; repeatable",
     )
     _preprocessing(parser)
 

@@ -45,6 +45,9 @@ class Options:
         if not isinstance(self.ports, Mapping):
             fix = 'give a dict, such as ports={"image": tosaic.Camera()}'
             raise InvalidInput("ports does not say which port each statement is about", fix)
+        if board := self.target.board:
+            names = "sram", "dram", "flash"
+            vars(self).update({name: getattr(self, name) or getattr(board, name) for name in names})
         budgets = self.sram, self.dram, self.flash, self.latency
         if not self.target.has_estimates and (any(budgets) or self.optimize == "size"):
             raise InvalidInput(

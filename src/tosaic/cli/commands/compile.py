@@ -17,7 +17,7 @@ def main(options: Namespace) -> Result:
     target = chosen_target(options)
     imported, preprocessing = chosen_model(options), chosen_preprocessing(options)
     slots = [Slot(x.name, x.shape, x.torch_dtype) for x in imported.interfaces[FORWARD].inputs]
-    stated = cameras(options.camera, slots, preprocessing)
+    stated = cameras(options.camera, slots, preprocessing, target.board)
     calibration = None
     if options.calibration:
         calibration = Samples(

@@ -96,10 +96,13 @@ def compile_for_npu(
 def _system(target: EthosU) -> str:
     cores = 2 if target.name == "ethos-u65-512" else 1
     ini = target.ini.encode("ascii", "replace").decode()  # Vela stops reading at other letters.
+    # Vela takes the bus for 16 bytes wide, not U55's 8, unless this name begins with Ethos_U55.
+    alias = f"Ethos_{target.family.upper()}_tosaic"
     return (
         f"[architecture]\nmacs={target.macs // cores}\ncores={cores}\n"
-        f"[vela]\nsystem_config_name={target.system_config}\n"
-        f"memory_mode_name={target.memory_mode}\n{ini}"
+        f"[vela]\nsystem_config_name={alias}\n"
+        f"memory_mode_name={target.memory_mode}\n{ini}\n"
+        f"[System_Config.{alias}]\ninherit=System_Config.{target.system_config}\n"
     )
 
 
