@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from tosaic.errors import BackendError
 from tosaic.ir import Graph
 from tosaic.passes import Legalization
 from tosaic.quantize import CostModel
@@ -16,9 +17,20 @@ from tosaic.targets.ethos_u.autotuner import Autotuner
 from tosaic.targets.ethos_u.costs import NpuCostModel
 from tosaic.targets.ethos_u.legalize import legalization
 from tosaic.targets.ethos_u.lowering import EthosULowering
-from tosaic.targets.ethos_u.stream import link
+from tosaic.targets.ethos_u.recovery import recover
+from tosaic.targets.ethos_u.stream import emulation_work, link, share_encodings
 from tosaic.targets.ethos_u.system import EthosU
-from tosaic.targets.ethos_u.verification import NotModelled, verify
+from tosaic.targets.ethos_u.verification import Miscompiled, NotModelled, mismatch, verify
+
+MAX_WORK = 10**9
+"""A stream with more `emulation_work` is not verified."""
+_WORTH_REBLOCKING = 1 << 20
+"""For a smaller saving of flash, Vela's blocks are left alone: no board has run the edited ones."""
+_UNLINK = "compile each method as a program of its own, and please report this"
+_REBLOCKED = (
+    "So that the methods share their weights, some layers of {} use the shallower blocks that Vela "
+    "chose for them elsewhere. No board has run such a stream: run the self-test on yours."
+)
 
 
 class EthosUBackend(Backend):
@@ -46,15 +58,39 @@ class EthosUBackend(Backend):
         return Autotuner(graph, self.target, goals).best()
 
     def verify(self, built: Built, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> Built:
-        assert built.npu
+        graph, npu = built.graph, built.npu
+        assert npu
         try:
-            verify(built.graph, built.npu, self.target, inputs, expected, recompile=built.recompile)
+            if (work := emulation_work(npu, self.target)) > MAX_WORK:
+                return _unverified(
+                    built, f"it is {work:,} units of work, and the limit is {MAX_WORK:,}"
+                )
+            if not built.verified:
+                verify(graph, npu, self.target, inputs, expected, recompile=built.recompile)
+            elif failure := mismatch(graph, npu, self.target, inputs, expected):
+                raise BackendError(f"linking broke a command stream: {failure.symptom}", _UNLINK)
         except NotModelled as reason:
-            return replace(built, notes=(f"The command stream was not verified: {reason}.",))
+            return _unverified(built, str(reason))
+        except Miscompiled as fault:
+            return recover(built, fault, self.target, inputs, expected)
         return replace(built, verified=True)
 
     def link(self, functions: Mapping[str, Built]) -> Mapping[str, Built]:
         if len(functions) < 2:
             return functions
-        linked = link([x.npu for x in functions.values() if x.npu], self.target)
-        return {n: replace(x, npu=y) for (n, x), y in zip(functions.items(), linked, strict=True)}
+        programs = [x.npu for x in functions.values() if x.npu]
+        try:
+            reblocked = share_encodings(programs, self.target, _WORTH_REBLOCKING)
+            linked = link(reblocked, self.target)
+        except NotModelled as reason:
+            raise BackendError(f"the methods cannot be linked: {reason}", _UNLINK) from None
+        result = {}
+        for (name, built), edited, npu in zip(functions.items(), reblocked, linked, strict=True):
+            notes = built.notes + (_REBLOCKED.format(name),) * (edited is not built.npu)
+            result[name] = replace(built, npu=npu, notes=notes)
+        return result
+
+
+def _unverified(built: Built, reason: str) -> Built:
+    note = f"The command stream was not verified: {reason}."
+    return replace(built, verified=None, notes=(*built.notes, note))

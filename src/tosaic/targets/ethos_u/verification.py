@@ -9,12 +9,12 @@ from torch import Tensor
 
 from tosaic import tosa
 from tosaic.errors import BackendError
-from tosaic.ir import DType, Graph, Node, Origin
+from tosaic.ir import DType, Graph, Node
 from tosaic.targets.ethos_u.stream import InvalidStream, NotModelled, emulate, find_hazards
 from tosaic.targets.ethos_u.system import EthosU
 from tosaic.targets.ethos_u.vela.compiler import NpuProgram, compile_for_npu
 
-__all__ = ["Miscompiled", "NotModelled", "verify"]
+__all__ = ["Miscompiled", "NotModelled", "is_stored", "mismatch", "verify"]
 
 _FIX = "write that layer another way, or choose another precision for it; and please report this"
 
@@ -22,13 +22,15 @@ _FIX = "write that layer another way, or choose another precision for it; and pl
 class Miscompiled(BackendError):
     """Vela accepted the graph, and wrote a command stream that computes something else."""
 
-    def __init__(self, cause: str, fix: str, origin: Origin = Origin()) -> None:  # noqa: B008
-        super().__init__(cause, fix)
-        self.origin = origin
-        """The user's layer at which the stream first departs from the graph."""
+    def __init__(self, node: Node, symptom: str) -> None:
+        origin = node.origin
+        place = f"{origin}\n  {origin.source}" if origin.source else origin
+        super().__init__(f"Vela miscompiled {place}\n  cause: {symptom}", _FIX)
+        self.node = node
+        """Where the stream first departs from the graph."""
 
 
-class _Failure(NamedTuple):
+class Mismatch(NamedTuple):
     symptom: str
     output: Node
 
@@ -47,35 +49,41 @@ def verify(
     `inputs` are stored values, and `expected` the simulator's results for them. `recompile` should
     run Vela as it was run for `npu`: parts of the graph go through it to find the layer at fault.
     """
-    failure = _failure(graph, npu, target, inputs, expected)
+    failure = mismatch(graph, npu, target, inputs, expected)
     if failure is None:
         return
     recompile = recompile or partial(compile_for_npu, target=target)
-    origin = (_first_wrong(graph, target, inputs, recompile) or failure.output).origin
-    place = f"{origin}\n  {origin.source}" if origin.source else origin
-    raise Miscompiled(f"Vela miscompiled {place}\n  cause: {failure.symptom}", _FIX, origin)
+    raise Miscompiled(
+        _first_wrong(graph, target, inputs, recompile) or failure.output, failure.symptom
+    )
 
 
-def _failure(
+def is_stored(x: Node) -> bool:
+    """Whether a tensor has 8 or 16 bits. Vela fuses the wider arithmetic between such tensors."""
+    return x.dtype in (DType.INT8, DType.INT16)
+
+
+def mismatch(
     graph: Graph,
     npu: NpuProgram,
     target: EthosU,
     inputs: Sequence[Tensor],
     expected: Sequence[Tensor] | None = None,
-) -> _Failure | None:
+) -> Mismatch | None:
+    """How the stream departs from the graph, if it does."""
     ports = zip(inputs, graph.inputs, strict=True)
     try:
         results = emulate(npu, target, [x.to(node.dtype.storage).numpy() for x, node in ports])
     except InvalidStream as error:
-        return _Failure(error.cause, graph.outputs[-1])
+        return Mismatch(error.cause, graph.outputs[-1])
     if expected is None:
         expected = tosa.simulate(graph, inputs)
     for index, (result, y) in enumerate(zip(results, expected, strict=True)):
         if not result.startswith(y.numpy().tobytes()):  # Vela may pad a port.
             symptom = f"on the emulator, output {index} differs from the TOSA graph's"
-            return _Failure(symptom, graph.outputs[index])
+            return Mismatch(symptom, graph.outputs[index])
     if hazards := find_hazards(npu, target):
-        return _Failure(str(hazards[0]), graph.outputs[-1])
+        return Mismatch(str(hazards[0]), graph.outputs[-1])
     return None
 
 
@@ -84,17 +92,16 @@ def _first_wrong(
 ) -> Node | None:
     """A node whose prefix of the graph is miscompiled, while the prefix before it is not.
 
-    Prefixes end at tensors of 8 or 16 bits: a cut inside wider arithmetic would change what Vela
-    fuses. None if the whole graph compiles correctly this time.
+    Prefixes end at stored tensors, since any other cut would change what Vela fuses. None if the
+    whole graph compiles correctly this time.
     """
     outputs = set(graph.outputs)
-    narrow = (DType.INT8, DType.INT16)
-    ends = [x for x in graph.nodes if x.inputs and (x.dtype in narrow or x in outputs)]
+    ends = [x for x in graph.nodes if x.inputs and (is_stored(x) or x in outputs)]
 
     def is_wrong(index: int) -> bool:
         prefix = graph if index == len(ends) - 1 else _prefix(graph, ends[: index + 1])
         try:
-            return _failure(prefix, recompile(tosa.serialize(prefix)), target, inputs) is not None
+            return mismatch(prefix, recompile(tosa.serialize(prefix)), target, inputs) is not None
         except (BackendError, NotModelled):
             return False
 

@@ -1,5 +1,6 @@
 """Small graphs with real weights, and what Vela makes of them."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -8,9 +9,10 @@ from tosa_reference_model import GraphStatus, run
 
 from tests.support.tosa_graphs import ADD, I8, I32, given, graph_of, rescale
 from tosaic import tosa
-from tosaic.ir import constant
+from tosaic.ir import DType, constant
 from tosaic.targets import EthosU
 from tosaic.targets.ethos_u.stream import emulate, find_hazards
+from tosaic.targets.ethos_u.stream.commands import CommandStream
 from tosaic.targets.ethos_u.vela.compiler import compile_for_npu
 
 TARGETS = [EthosU(f"ethos-{name}") for name in ("u55-128", "u65-512", "u85-256")]
@@ -22,10 +24,9 @@ def integers(seed, *shape):
 
 def layer(x, outputs, seed, side=1):
     weights = constant(integers(seed, outputs, side, side, x.shape[3]), I8)
-    total = tosa.Conv2d((side // 2,) * 4, (1, 1), (1, 1))(
-        x, weights, constant(integers(seed, outputs), I32)
-    )
-    return rescale(total, I8, 0.012 / (side * x.shape[3] ** 0.5))
+    bias = constant(integers(seed, outputs), I32 if x.dtype is I8 else DType.INT48)
+    total = tosa.Conv2d((side // 2,) * 4, (1, 1), (1, 1))(x, weights, bias)
+    return rescale(total, x.dtype, 0.012 / (side * x.shape[3] ** 0.5))
 
 
 def network(size=12, last_seed=3):
@@ -60,3 +61,17 @@ def check(graph, npu, target):
     inputs = samples(graph)
     assert emulate(npu, target, inputs) == [y.tobytes() for y in reference(graph, inputs)]
     assert not find_hazards(npu, target)
+
+
+def perceptron(rows, dtype):
+    """With a residual sum, which Ethos-U85 chains to the layer before it."""
+    x = given(dtype, 1, 1, rows, 320)
+    terms = (rescale(y, I32, 2**14) for y in (x, layer(layer(x, 512, 0), 320, 1)))
+    return graph_of(layer(rescale(ADD(*terms), dtype, 2**-15), 16, 2))
+
+
+def edited(npu, target, index, change):
+    stream = CommandStream.decode(npu.command_stream, target.family)
+    commands = list(stream.commands)
+    commands[index] = change(commands[index])
+    return replace(npu, command_stream=replace(stream, commands=commands).encode())

@@ -33,7 +33,13 @@ class Instruction:
                 operands[name] = new
                 registers[name] += new.start - old.start
                 registers[region] = registers[region] & ~REGION_BITS | new.region
+                if new.size != old.size:  # Only weights have another encoding.
+                    registers[_length_register(name)] = new.size
         return Instruction(self.command, self.operation, operands, registers)
+
+    def setting(self, register: str, value: int) -> "Instruction":
+        assert register in self.registers, "the next instruction would not restore it"
+        return replace(self, registers={**self.registers, register: value})
 
 
 def disassemble(decoded: Decoded) -> list[Instruction]:
@@ -49,6 +55,8 @@ def disassemble(decoded: Decoded) -> list[Instruction]:
             command = replace(command, writes=kept)
         else:
             names = [name for base in operands for name in (_region_register(base), base)]
+            names += [_length_register(base) for base in operands if base.startswith("WEIGHT")]
+            names += ["OFM_BLK_DEPTH_M1", "BLOCKDEP"]
         registers = {name: written.get(name, 0) for name in names}
         instructions.append(Instruction(command, operation, operands, registers))
     return instructions
@@ -89,3 +97,7 @@ def _region_register(address: str) -> str:
         return f"{address}_REGION"
     port = address.partition("_")[0]
     return f"{port if port == 'IFM2' else port.rstrip('123')}_REGION"
+
+
+def _length_register(address: str) -> str:
+    return address.replace("_BASE", "_LENGTH")

@@ -4,6 +4,7 @@ Vela can accept a graph and then fuse or move its operators wrongly, and only ru
 shows that. The model knows nothing of timing: `hazards` checks that the order cannot matter.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
@@ -45,6 +46,18 @@ def emulate(npu: NpuProgram, target: EthosU, inputs: Sequence[NDArray[Any]]) -> 
             emulator.memory.write(_span(place, x.nbytes), np.frombuffer(x.tobytes(), np.uint8))
     emulator.run(npu.command_stream)
     return [emulator.memory.read(_span(y, y.size)).tobytes() for y in npu.outputs]
+
+
+def emulation_work(npu: NpuProgram, target: EthosU) -> int:
+    """A unit for each result, each weight and each 256 products, which take about as long."""
+    work, decoded = npu.macs // 256, set()
+    for operation in decode(npu.command_stream, Hardware.of(target)).operations:
+        if isinstance(operation, Compute):
+            work += math.prod(operation.shape)
+            if operation.weights and operation.weights not in decoded:
+                decoded.add(operation.weights)
+                work += WeightLayout.of(operation).size
+    return work
 
 
 def _span(place: Placement, size: int) -> Span:
@@ -99,21 +112,8 @@ class Emulator:
         function, shape = operation.function, operation.shape
         inputs = [self._load(x) for x in operation.inputs]
         if weights := operation.weights:
-            depthwise = function is Function.DEPTHWISE
-            layout = WeightLayout(
-                outputs=shape[2],
-                taps=window.taps,
-                inputs=1 if depthwise else inputs[0].shape[2],
-                strides=window.strides,
-                dilations=window.dilations,
-                block_depth=operation.block[2],
-                microblock_depth=operation.microblock[2],
-                input_bits=8 * operation.inputs[0].dtype.itemsize,
-                depthwise=depthwise,
-                kernel_first=weights.kernel_first,
-                sparse=weights.sparse,
-            )
-            convolve = arithmetic.convolve_depthwise if depthwise else arithmetic.convolve
+            layout = WeightLayout.of(operation)
+            convolve = arithmetic.convolve_depthwise if layout.depthwise else arithmetic.convolve
             total = convolve(inputs[0], decoder.load(self.memory, weights, layout), window, shape)
         elif function is Function.MATMUL:
             total = arithmetic.convolve(inputs[0], inputs[1][0], window, shape)

@@ -43,6 +43,8 @@ class Memory:
 
     def store(self, x: FeatureMap, values: Values) -> None:
         """Keeps each value's low bits."""
+        if len({tile.address for tile in x.tiles}) < len(x.tiles):
+            raise InvalidStream("an operation writes two parts of its result to one address")
         for part, stored in self._parts(x, np.ascontiguousarray(values), writing=True):
             stored[...] = part
 

@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from tosaic.targets.ethos_u.stream.operations import Pair
+from tosaic.targets.ethos_u.stream.operations import Compute, FeatureMap, Function, Pair
 
 Order = NDArray[np.intp]
 _SUBKERNEL = 8
@@ -36,6 +36,29 @@ class WeightLayout:
     depthwise: bool
     kernel_first: bool
     sparse: bool
+
+    @classmethod
+    def of(cls, operation: Compute) -> "WeightLayout":
+        x, window, weights = operation.inputs[0], operation.window, operation.weights
+        assert window and weights
+        depthwise = operation.function is Function.DEPTHWISE
+        return cls(
+            outputs=operation.shape[2],
+            taps=window.taps,
+            inputs=x.shape[2] if isinstance(x, FeatureMap) and not depthwise else 1,
+            strides=window.strides,
+            dilations=window.dilations,
+            block_depth=operation.block[2],
+            microblock_depth=operation.microblock[2],
+            input_bits=8 * x.dtype.itemsize,
+            depthwise=depthwise,
+            kernel_first=weights.kernel_first,
+            sparse=weights.sparse,
+        )
+
+    @property
+    def size(self) -> int:
+        return self.outputs * self.taps[0] * self.taps[1] * self.inputs
 
     @property
     def padded_shape(self) -> tuple[int, int, int]:

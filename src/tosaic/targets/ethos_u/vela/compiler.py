@@ -3,6 +3,7 @@
 import marshal
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,16 +62,24 @@ class NpuProgram:
 
 
 def compile_for_npu(
-    tosa: bytes, target: EthosU, *, optimize: str = "speed", sram: int | None = None
+    tosa: bytes,
+    target: EthosU,
+    *,
+    optimize: str = "speed",
+    sram: int | None = None,
+    disabled: Sequence[str] = (),
 ) -> NpuProgram:
-    """Compiles as Vela's command line does. `sram` takes the place of the memory mode's limit."""
+    """Compiles as Vela's command line does. `sram` takes the place of the memory mode's limit.
+
+    `disabled` names features of Vela's scheduler, such as "WeightBuffering".
+    """
     limit = target.arena_cache_size if sram is None else sram
     answer = _ask_vela(
         {
             "arch": f"Ethos{target.family.upper()}",
             "input": tosa,
             "sysconfig": _system(target),
-            "options": _options(target, optimize, limit),
+            "options": _options(target, optimize, limit, disabled),
         }
     )
     # Vela counts the weights as SRAM when they lie there; its summary then takes them out again.
@@ -106,14 +115,14 @@ def _system(target: EthosU) -> str:
     )
 
 
-def _options(target: EthosU, optimize: str, limit: int | None) -> str:
+def _options(target: EthosU, optimize: str, limit: int | None, disabled: Sequence[str]) -> str:
     address_space = 1 << (32 if target.family == "u55" else 40)
     return (
         "[compiler]\nenable_db=true\noutput_format=Raw\ncop_format=COP1\n"
         f"[scheduler]\noptimize={_STRATEGIES[optimize]}\n"
         f"arena_size_limit={address_space if limit is None else limit}\n"
         "cpu_tensor_alignment=16\ntensor_allocator=HillClimb\n"
-    )
+    ) + (f"disable_feature={'|'.join(disabled)}\n" if disabled else "")
 
 
 def _ask_vela(request: dict[str, Any]) -> dict[str, Any]:
