@@ -33,11 +33,11 @@ def import_model(
         if example_inputs is not None:
             fix = 'put them in methods, under "forward"'
             raise InvalidInput("example_inputs and methods do not go together", fix)
-        return _from_programs(pytorch.trace_methods(model, methods))
+        return _from_programs(pytorch.trace_methods(model, methods), model)
     if isinstance(model, str | os.PathLike):
         return _from_file(Path(model), example_inputs)
     exported = pytorch.trace(model, example_inputs)
-    return replace(_from_programs({FORWARD: exported}), exported=exported)
+    return replace(_from_programs({FORWARD: exported}, model), exported=exported)
 
 
 def _from_file(path: Path, example_inputs: Arguments | None) -> Imported:
@@ -45,6 +45,6 @@ def _from_file(path: Path, example_inputs: Arguments | None) -> Imported:
     return import_model(pytorch.load_exported(path), example_inputs)
 
 
-def _from_programs(programs: Mapping[str, ExportedProgram]) -> Imported:
+def _from_programs(programs: Mapping[str, ExportedProgram], model: Model) -> Imported:
     with torch.inference_mode(False):
-        return pytorch.import_methods(programs)
+        return pytorch.import_methods(programs, model)

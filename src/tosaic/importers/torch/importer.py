@@ -1,23 +1,22 @@
 """Exported programs' inputs, weights, state and results, as a module."""
 
-import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import TreeSpec
 
-from tosaic.errors import InvalidInput
-from tosaic.importers import Imported, Interface, Tensorlike
+from tosaic.importers import Imported, Interface, Refused, Tensorlike
 from tosaic.importers.torch import limits
+from tosaic.importers.torch.agreement import check_agreement
 from tosaic.importers.torch.interpreter import Interpreter
-from tosaic.importers.torch.traced import Traced, is_static, type_of
+from tosaic.importers.torch.stored import Stored
+from tosaic.importers.torch.traced import Content, Traced, is_static, type_of
 from tosaic.importers.torch.tracing import TRACING
-from tosaic.importers.torch.values import check_loaded
 from tosaic.ir import FORWARD, Graph, Input, Module, Node, Shape, unsupported
 from tosaic.ir.graph import in_order
 
@@ -31,34 +30,60 @@ class _Run:
     outputs: list[Node]
     reads: dict[str, Node]
     writes: dict[str, Node]
-    written: list[str]
-    """Every stored tensor that it wrote to, whether or not that was taken as state."""
+    written: dict[str, Content]
+    """What it left in each stored tensor that it wrote to, whether or not that is state."""
 
 
 def import_program(exported: ExportedProgram) -> Imported:
     return import_methods({FORWARD: exported}).checked()
 
 
-def import_methods(programs: Mapping[str, ExportedProgram]) -> Imported:
-    """The programs are methods of one model, so buffers of the same name are the same state."""
-    module, runs = _import(programs)
+@torch.no_grad()
+def import_methods(programs: Mapping[str, ExportedProgram], model: object = None) -> Imported:
+    """The programs are methods of one model, so buffers of the same name are the same state.
+
+    If `model` is the module that they were traced from, the result is checked against it.
+    """
+    source = model if isinstance(model, nn.Module) else None
+    with TRACING:
+        runs, initial = _run_all(programs, Stored(programs, source))
+        module = _module(runs, initial)
+        if source is not None and not any(isinstance(x.op, Refused) for x in module.graph.nodes):
+            check_agreement(source, programs, module)
     return Imported(module, {name: _interface(programs[name], run) for name, run in runs.items()})
 
 
 def import_graph(exported: ExportedProgram) -> Graph:
     """The graph alone, with a `Refused` node for whatever cannot be imported."""
-    return _import({FORWARD: exported})[0].functions[FORWARD]
+    return import_methods({FORWARD: exported}).module.functions[FORWARD]
 
 
-@torch.no_grad()
-def _import(programs: Mapping[str, ExportedProgram]) -> tuple[Module, dict[str, _Run]]:
-    stored = {name: _stored(exported) for name, exported in programs.items()}
-    with TRACING:
-        # Only running the graphs shows which tensors they write. Most models write none.
-        runs = {name: _run(programs[name], stored[name], ()) for name in programs}
-        initial = {slot: stored[name][slot] for name, run in runs.items() for slot in run.written}
-        if initial:
-            runs = {name: _run(programs[name], stored[name], initial) for name in programs}
+def _run_all(
+    programs: Mapping[str, ExportedProgram], stored: Stored
+) -> tuple[dict[str, _Run], dict[str, Tensor]]:
+    """The runs, and the initial state. Only running the graphs shows which tensors they write."""
+
+    def run(values: Mapping[str, Tensor], state: Collection[str]) -> dict[str, _Run]:
+        return {name: _run(x, stored.slots[name], values, state) for name, x in programs.items()}
+
+    runs = run(stored.values, ())
+    written = {slot: y for each in runs.values() for slot, y in each.written.items()}
+    # A weight that each call masks or clips is no state, if doing so again changes nothing.
+    settled = {
+        slot: y
+        for slot, y in written.items()
+        if slot in stored.parameters and isinstance(y, Tensor)
+    }
+    if settled:
+        again = run(stored.values | settled, [slot for slot in written if slot not in settled])
+        for slot, y in (item for each in again.values() for item in each.written.items()):
+            if slot in settled and not (isinstance(y, Tensor) and y.allclose(settled[slot])):
+                del settled[slot]
+    initial = {slot: stored.values[slot] for slot in written if slot not in settled}
+    return run(stored.values, initial) if initial else runs, initial
+
+
+def _module(runs: Mapping[str, _Run], initial: Mapping[str, Tensor]) -> Module:
     live = _live_nodes(runs.values()) if initial else set()
     slots = {slot for run in runs.values() for slot, x in run.reads.items() if x in live}
     functions = {}
@@ -74,7 +99,7 @@ def _import(programs: Mapping[str, ExportedProgram]) -> tuple[Module, dict[str, 
         for slot, x in initial.items()
         if slot in slots
     }
-    return Module(functions, state), runs
+    return Module(functions, state)
 
 
 def _interface(exported: ExportedProgram, run: _Run) -> Interface:
@@ -88,8 +113,14 @@ def _interface(exported: ExportedProgram, run: _Run) -> Interface:
     return Interface(tuple(run.inputs.values()), outputs, out_spec, literals)
 
 
-def _run(exported: ExportedProgram, stored: Mapping[str, Tensor], state: Iterable[str]) -> _Run:
+def _run(
+    exported: ExportedProgram,
+    slots: Mapping[str, str],
+    values: Mapping[str, Tensor],
+    state: Iterable[str],
+) -> _Run:
     signature = exported.graph_signature
+    stored = {slot: values[slot] for slot in slots.values()}
     held = {name: Traced(x, x) for name, x in stored.items()}
     carried = {name: _port(name, stored[name]) for name in state if name in stored}
     held |= {name: Traced(stored[name], node) for name, node in carried.items()}
@@ -99,7 +130,7 @@ def _run(exported: ExportedProgram, stored: Mapping[str, Tensor], state: Iterabl
     for spec, placeholder in zip(signature.input_specs, placeholders, strict=True):
         like = placeholder.meta.get("val")
         if spec.kind is not InputKind.USER_INPUT:
-            arguments.append(held.get(spec.target or ""))
+            arguments.append(held.get(slots.get(spec.target or "", "")))
         elif isinstance(like, Tensor):
             node = _port(placeholder.name, like)
             inputs[node] = Tensorlike(placeholder.name, node.shape, like.dtype)
@@ -113,45 +144,17 @@ def _run(exported: ExportedProgram, stored: Mapping[str, Tensor], state: Iterabl
     for output, value in zip(signature.output_specs, returned, strict=True):
         if output.kind is OutputKind.USER_OUTPUT:
             results.append(value)
-        elif output.target in held:
-            held[output.target].write(value.read() if isinstance(value, Traced) else value)
+        elif output.target in slots:
+            held[slots[output.target]].write(value.read() if isinstance(value, Traced) else value)
     nodes = [
         x.node() if isinstance(x, Traced) else x for x in results if isinstance(x, Traced | Node)
     ]
     nodes += interpreter.refused_writes
     for node in nodes:
         _check_filled("an output", node.shape)
-    written = [name for name, x in held.items() if x.written]
+    written = {name: x.read() for name, x in held.items() if x.written}
     writes = {name: held[name].node() for name in carried if name in written}
     return _Run(inputs, results, nodes, carried, writes, written)
-
-
-def _stored(exported: ExportedProgram) -> dict[str, Tensor]:
-    """The parameters, buffers and constants that the graph uses."""
-    everything = {**exported.state_dict, **exported.constants}
-    placeholders = exported.graph.find_nodes(op="placeholder")
-    stored = {}
-    for spec, placeholder in zip(exported.graph_signature.input_specs, placeholders, strict=True):
-        value = everything.get(spec.target or "")
-        if spec.target and isinstance(value, Tensor):
-            check_loaded(spec.target, value)
-            stored[spec.target] = value.detach().cpu()
-            if placeholder.users:
-                _check_finite(spec, stored[spec.target])
-    return stored
-
-
-def _check_finite(spec: InputSpec, value: Tensor) -> None:
-    """Masks hold −inf, and a bound written in the code may be either infinity."""
-    if not value.is_floating_point() or not value.numel():
-        return
-    low, high = map(float, value.float().aminmax())
-    infinite = {InputKind.PARAMETER: math.inf in (-low, high), InputKind.BUFFER: high == math.inf}
-    if math.isnan(high) or infinite.get(spec.kind, False):
-        raise InvalidInput(
-            f"{spec.target} holds {'NaN' if math.isnan(high) else 'infinity'}",
-            "load a checkpoint from before training diverged, or repair it with torch.nan_to_num",
-        )
 
 
 def _port(name: str, like: Tensor) -> Node:

@@ -21,10 +21,12 @@ from torch.utils import _pytree as pytree
 
 from tosaic.errors import InvalidInput, Obstacle, Unsupported
 from tosaic.importers.torch import records
-from tosaic.importers.torch.adapter import ExportAdapter, copied, entering_at
+from tosaic.importers.torch.adapter import ExportAdapter, entering_at
 from tosaic.importers.torch.origins import users_line
+from tosaic.importers.torch.rebinding import record_rebinding
+from tosaic.importers.torch.sandbox import CopyOnWrite, sandbox
 from tosaic.importers.torch.traced import is_static
-from tosaic.importers.torch.training import check_mode
+from tosaic.importers.torch.training import set_evaluation_mode
 from tosaic.importers.torch.values import check_loaded
 from tosaic.importers.torch.watch import restore_twins
 from tosaic.ir import FORWARD, Origin
@@ -83,13 +85,27 @@ def trace(
             "an nn.Module needs example inputs, to fix its shapes",
             "pass a tuple of tensors that the model accepts",
         )
-    for name, weight in model.named_parameters():
-        check_loaded(name, weight)
     with TRACING:
-        twin = copied(model) if method == FORWARD else entering_at(copied(model), method)
-        exported = _export(twin, *_arguments(twin, example_inputs))
-    check_mode(model, exported)
+        for name, weight in model.named_parameters():
+            check_loaded(name, weight)
+        with sandbox(model) as writes:
+            with writes, torch.no_grad():
+                set_evaluation_mode(model)
+            entry = model if method == FORWARD else entering_at(model, method)
+            # Export really does write to a plain attribute, if no operand depends on the inputs.
+            with sandbox(model) as while_tracing, while_tracing:
+                exported = _export(entry, *_arguments(entry, example_inputs), whole=model)
+            _keep_values(exported, writes)
     return exported
+
+
+def _keep_values(exported: ExportedProgram, writes: CopyOnWrite) -> None:
+    """Parts the program's tensors from the model's, in case `eval()` changed what is restored."""
+    for stored in (exported.state_dict, exported.constants):
+        for name, x in stored.items():
+            if type(x) in (Tensor, nn.Parameter) and isinstance(x, Tensor):
+                kept = x.detach().clone() if writes.has_written(x) else x.detach()
+                stored[name] = nn.Parameter(kept, False) if isinstance(x, nn.Parameter) else kept
 
 
 def _arguments(model: nn.Module, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -128,9 +144,12 @@ def _specialised(exported: ExportedProgram, example_inputs: Any) -> ExportedProg
     return exported
 
 
-def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
-    """`model` is our own copy."""
+def _export(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], whole: nn.Module | None = None
+) -> ExportedProgram:
+    """Leaves hooks on `model`, which may stand for a method of `whole`."""
     adapter = ExportAdapter(model)
+    record_rebinding(model, model if whole is None else whole)
     token = records.exporting.set(True)
     try:
         # Export would take one tensor given twice for one input.
@@ -144,7 +163,7 @@ def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     finally:
         records.exporting.reset(token)
     restore_twins(exported.graph_module)
-    adapter.warn_of_losses(exported)
+    adapter.warn_of_losses()
     return exported
 
 

@@ -1,6 +1,7 @@
 """A model in training mode is compiled as in evaluation mode, with a warning where that matters."""
 
 import warnings
+from collections.abc import Mapping
 
 from torch import nn
 from torch.export import ExportedProgram
@@ -19,10 +20,23 @@ def warn_if_training(training: object, origin: Origin | None = None) -> None:
         )
 
 
-def check_mode(model: nn.Module, exported: ExportedProgram) -> None:
-    """Warns of the first module whose training flag changes what it computes."""
+def set_evaluation_mode(model: nn.Module) -> None:
+    """Calls `eval()`, which a model may override: to merge low-rank weights, say."""
+    if any(module.training for module in model.modules()):
+        try:
+            model.eval()
+        except NotImplementedError:  # The module of an exported program has no modes.
+            for module in model.modules():
+                module.training = False
+
+
+def warn_of_training_mode(
+    model: nn.Module, programs: Mapping[str, ExportedProgram], results_differ: bool
+) -> None:
+    """Names the first module that drops values or keeps statistics, or else the model."""
     dropping = {
         next(reversed(call.meta["nn_module_stack"].values()))[0]
+        for exported in programs.values()
         for call in exported.graph.nodes
         if "dropout" in str(call.target) and call.meta.get("nn_module_stack") and call.args[1]
     }
@@ -32,3 +46,4 @@ def check_mode(model: nn.Module, exported: ExportedProgram) -> None:
         if module.training and (drops or getattr(module, "track_running_stats", False)):
             warn_if_training(True, Origin(((name, type(module).__name__),)))
             return
+    warn_if_training(results_differ, Origin((("", type(model).__name__),)))

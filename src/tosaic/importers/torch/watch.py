@@ -1,4 +1,6 @@
-"""Keeps `torch.export` quick, by watching the calls that a model makes while it is traced.
+"""Watches a model's calls while it is traced, and adapts those that export handles badly.
+
+Export does not record `.data`, so reading it becomes `detach` and assigning to it a write.
 
 To learn a recurrent layer's shapes, export would trace every step of it, and then discard them. So
 it meets a twin operator that only states the shapes, and the real one is put back afterwards.
@@ -30,6 +32,12 @@ def _twin(name: str) -> Any:
 
 
 _TWINS = {getattr(torch, name): _twin(name) for name in ("gru", "lstm", "rnn_relu", "rnn_tanh")}
+_GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+def overwrite(old: Tensor, new: Tensor) -> None:
+    """A write that autograd neither forbids nor follows."""
+    (old.detach() if old.requires_grad else old).copy_(new.detach() if new.requires_grad else new)
 
 
 class Watch(TorchFunctionMode):
@@ -40,6 +48,10 @@ class Watch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # A branch of torch.cond may have no side effect.
             return func(*args, **kwargs or {})
+        if func == _GET_DATA:
+            func = Tensor.detach
+        elif func == _SET_DATA and (args[0].shape, args[0].dtype) == (args[1].shape, args[1].dtype):
+            func = overwrite
         # The overloads for packed sequences have their weights one place later.
         if func in _TWINS and not kwargs and isinstance(args[3], bool):
             func = _TWINS[func]
