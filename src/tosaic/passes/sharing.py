@@ -33,4 +33,4 @@ def _key(conv: Conv) -> Hashable:
 
 
 def _equal(a: Conv, b: Conv) -> bool:
-    return torch.equal(a.weight, b.weight) and torch.equal(a.bias, b.bias)
+    return torch.equal(a.bias, b.bias) and (a.weight is b.weight or torch.equal(a.weight, b.weight))

@@ -5,20 +5,24 @@ in which its largest operand already lies, and elements move only where no such 
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from tosaic.compatibility import as_first_release
 from tosaic.ir import Graph, Input, Module, Node, Shape, derived_from, inverse, unsupported
 from tosaic.ops import (
     AlongAxis,
+    Concat,
     Constraint,
     Conv,
     Permute,
     Pointwise,
     Reduce,
     Reshape,
+    Take,
 )
 from tosaic.ops.window import as_image
 from tosaic.passes.layout.frame import Frame
@@ -26,6 +30,9 @@ from tosaic.passes.layout.view import View
 from tosaic.tosa import limits
 
 Order = tuple[int, ...]
+
+_MOST_SINGLE_TRIALS = 8
+"""So many free ports are tried one by one. This bounds time, and is not tuned."""
 
 
 @dataclass(frozen=True)
@@ -84,10 +91,44 @@ def lay_out(
 
     last = {port for port in free if ranks[port] > 3}
     best = attempt(last)
-    for port in free:
-        if (moved := _moved(best[0])) and _moved((other := attempt(last ^ {port}))[0]) < moved:
-            best, last = other, last ^ {port}
+    for ports in _trials(module, free):
+        if (moved := _moved(best[0])) and _moved((other := attempt(last ^ ports))[0]) < moved:
+            best, last = other, last ^ ports
     return best
+
+
+def _trials(module: Module, free: Sequence[Hashable]) -> list[set[Hashable]]:
+    """The sets of ports whose order changes together. Each costs a pass over the whole module.
+
+    Many ports come from repeated layers, such as a cache for each, so ports that are used alike go
+    together, and the number of passes does not grow with the number of layers.
+    """
+    if len(free) <= _MOST_SINGLE_TRIALS or as_first_release():
+        return [{port} for port in free]
+    uses: dict[Hashable, list[Hashable]] = defaultdict(list)
+    for name, graph in module.functions.items():
+        ports = [*((name, i) for i in range(len(graph.arguments))), *graph.reads]
+        for port, x in zip(ports, graph.inputs, strict=True):
+            uses[port].append((name, tuple(n == 1 for n in x.shape), _uses(x, graph)))
+    alike: dict[Hashable, set[Hashable]] = defaultdict(set)
+    for port in free:
+        alike[tuple(uses[port])].add(port)
+    return list(alike.values())
+
+
+def _uses(x: Node, graph: Graph) -> Hashable:
+    """The permutes on the way from `x` to the first operators that compute, and their kinds."""
+    found: set[Hashable] = set()
+    seen, waiting = {x}, [x]
+    while waiting:
+        node = waiting.pop()
+        for user in graph.users[node]:
+            order = user.op.order if isinstance(user.op, Permute) else None
+            found.add((type(user.op), order, user.inputs.index(node)))
+            if isinstance(user.op, Permute | Reshape | Concat | Take) and user not in seen:
+                seen.add(user)
+                waiting.append(user)
+    return frozenset(found)
 
 
 def arrange(graph: Graph) -> Graph:
