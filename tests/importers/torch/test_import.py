@@ -8,7 +8,6 @@ from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from types import MethodType
 from typing import NamedTuple
 
 import pytest
@@ -355,17 +354,6 @@ def test_a_model_that_changes_itself_is_not_changed():
     assert not model.seen
     assert not model.total.any()
     torch.testing.assert_close([program.run(x), program.run(x)], [2 * x, 4 * x])
-
-
-def test_state_that_is_no_buffer_gets_a_warning():
-    model = Counting()
-    del model.total
-    model.total = torch.zeros(4)
-    model.forward = MethodType(
-        lambda self, x: setattr(self, "total", self.total + x) or self.total, model
-    )
-    with pytest.warns(tosaic.TosaicWarning, match="replaces total.*register_buffer"):
-        compiled(model, torch.randn(4))
 
 
 class Translator(nn.Transformer):

@@ -81,13 +81,15 @@ def record(model: nn.Module, programs: Mapping[str, ExportedProgram]) -> Recordi
         values, changed = first, {}
         try:
             for round_ in range(MOST_ROUNDS):
+                earlier = values
                 for name, exported in programs.items():
                     inputs = _tensors(exported.example_inputs)
                     call = Call(name, [_varied(x, generator) if round_ else x for x in inputs])
                     results.append(_call(model, exported, call))
                     calls.append(call)
-                    changed |= dict.fromkeys(_differences(first, _python_values(model)))
-                earlier, values = values, _python_values(model)
+                    values = _python_values(model)
+                    changed |= dict.fromkeys(_differences(first, values))
+                    work.done += len(values) * _WORK_OF_A_CALL
                 changing = _differences(earlier, values) if round_ else []
                 if round_ + 1 >= ROUNDS and (not changing or work.done > _MOST_WORK):
                     break

@@ -90,7 +90,7 @@ def _parts(x: Any) -> Iterator[tuple[Any, Any]]:
     elif isinstance(x, type):
         for kind in filter(_is_users, x.__mro__):
             yield from ((f"{kind.__name__}.{name}", Attribute(kind, name)) for name in vars(kind))
-    elif isinstance(x, SimpleNamespace) or not _is_pythons(type(x)):
+    elif isinstance(x, SimpleNamespace | nn.Module | Tensor) or not _is_machinery(type(x)):
         yield "", type(x)
         yield "", getattr(x, "__dict__", None)
         yield from ((name, Attribute(x, name)) for name in _slots(type(x)))
@@ -110,15 +110,15 @@ def _names(code: CodeType) -> set[str]:
     return set(code.co_names).union(*(_names(x) for x in code.co_consts if isinstance(x, CodeType)))
 
 
-def _is_pythons(kind: type) -> bool:
-    """Loggers, queues and locks belong to the process, and not to the model."""
-    return str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
+def _is_machinery(kind: type) -> bool:
+    """Loggers, locks, graphs and tracers belong to the process, and not to the model."""
+    package = str(kind.__module__).partition(".")[0]
+    return package in sys.stdlib_module_names or package in ("torch", "tosaic")
 
 
 def _is_users(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    ours = str(kind.__module__).partition(".")[0] in ("torch", "tosaic")
-    return not (ours or _is_pythons(kind) or file.startswith(_LIBRARIES))
+    return not (_is_machinery(kind) or file.startswith(_LIBRARIES))
 
 
 @lru_cache(maxsize=256)

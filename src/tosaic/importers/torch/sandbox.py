@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from tosaic.importers.torch import table
@@ -34,15 +34,23 @@ class CopyOnWrite(TorchDispatchMode):
         self._storages = {id(s): s for x in tensors if (s := _storage(x)) is not None}
         self._saved: dict[int, torch.UntypedStorage] = {}
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Lets Dynamo run, which finds what the body of a `cond` or a loop closes over."""
+        return True
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(op, OpOverload) and (names := _may_write(op)):
             named = table.named_arguments(op, args, kwargs or {})
             if named.get("training", True):  # Batch norm writes its statistics only then.
                 for x in tree_leaves([named[name] for name in names]):
-                    key = id(_storage(x))
-                    if key in self._storages and key not in self._saved:
-                        self._saved[key] = self._storages[key].clone()  # type: ignore[no-untyped-call]
+                    self._save(id(_storage(x)))
         return op(*args, **kwargs or {})
+
+    def _save(self, key: int) -> None:
+        if key in self._storages and key not in self._saved:
+            with _disable_current_modes():  # Export's would make the copy a fake one.
+                self._saved[key] = self._storages[key].clone()  # type: ignore[no-untyped-call]
 
     def has_written(self, x: Tensor) -> bool:
         return id(_storage(x)) in self._saved
