@@ -17,7 +17,8 @@ from torch.nn import functional as F
 
 import tosaic
 from tests.support import as_module, run_on_reference_model, sqnr_db
-from tosaic.importers.torch import import_program, limits
+from tosaic.importers import limits
+from tosaic.importers.torch import import_program
 
 FLOAT, U55, U85 = "TOSA-1.0+FP", "ethos-u55-128", "ethos-u85-256"
 

@@ -10,8 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import TreeSpec
 
-from tosaic.importers import Imported, Interface, Refused, Tensorlike
-from tosaic.importers.torch import limits
+from tosaic.importers import Imported, Interface, Refused, Tensorlike, limits
 from tosaic.importers.torch.agreement import check_agreement
 from tosaic.importers.torch.interpreter import Interpreter
 from tosaic.importers.torch.stored import Stored

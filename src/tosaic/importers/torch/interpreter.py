@@ -19,8 +19,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
 
 from tosaic import ops
 from tosaic.errors import Obstacle, Unsupported
-from tosaic.importers import Refused
-from tosaic.importers.torch import limits, table
+from tosaic.importers import Refused, limits
+from tosaic.importers.torch import table
 from tosaic.importers.torch.calls import (
     constant_or_meta,
     invoke,

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from tosaic.importers.torch import limits
+from tosaic.importers import limits
 
 
 def _shapes(x: Tensor, hx: Tensor | Sequence[Tensor], *rest: Any) -> tuple[Tensor, ...]:
