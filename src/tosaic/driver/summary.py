@@ -3,9 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 
-from tosaic.driver.candidate import Usage
+from tosaic.driver.advice import advise
+from tosaic.driver.candidate import Planned, Usage
+from tosaic.driver.layers import layers
 from tosaic.driver.selection import Selection
-from tosaic.ir import FORWARD, Origin
+from tosaic.driver.waste import wasteful_operators
+from tosaic.ir import FORWARD
 from tosaic.program import Executable, plan_memory
 from tosaic.report import Layer, Report
 from tosaic.targets.built import Built
@@ -17,9 +20,12 @@ def summarise(selection: Selection, built: Mapping[str, Built], executable: Exec
     report = _report(selection, built, executable)
     report = replace(
         report,
-        warnings=(*selection.warnings, *_poor_outputs(report)),
+        warnings=(*selection.warnings, *_poor_outputs(report), *report.warnings),
         notes=(*selection.notes, *_refit(selection), *report.notes),
     )
+    if selection.search and isinstance(selection.candidate, Planned) and report.sqnr_db:
+        advice = advise(selection.search, selection.candidate, min(report.sqnr_db.values()))
+        report = replace(report, **asdict(advice))
     if list(built) == [FORWARD]:
         return report
     methods = {name: _report(selection, {name: x}, executable) for name, x in built.items()}
@@ -28,12 +34,19 @@ def summarise(selection: Selection, built: Mapping[str, Built], executable: Exec
 
 def _report(selection: Selection, built: Mapping[str, Built], executable: Executable) -> Report:
     """Of some functions. Time is the slowest one's, and memory the whole program's."""
-    options = selection.candidate.context.options
+    context = selection.candidate.context
+    options, imported = context.options, context.boundary.imported
     precision = selection.recipe.precision if selection.recipe else options.precision
+    functions = [selection.candidate.typed.functions[name] for name in built]
+    costs = list(context.backend.costs(built.values()))
     report = Report(
+        model=imported.name,
         target=options.target.name,
+        board=options.target.board.name if options.target.board else None,
+        **asdict(context.backend.system),
         precision=precision,
-        layers=_layers(selection, built, precision),
+        layers=layers(functions, costs, selection.findings, precision),
+        warnings=tuple(wasteful_operators(imported.module.graph, costs)),
         notes=tuple(dict.fromkeys(note for x in built.values() for note in x.notes)),
         verified=all(x.verified for x in built.values()) or None,
     )
@@ -50,6 +63,7 @@ def _report(selection: Selection, built: Mapping[str, Built], executable: Execut
         sram_bytes=usage.sram,
         dram_bytes=usage.dram,
         flash_bytes=usage.flash,
+        state_bytes=plan.state_bytes,
         sram_limit=goals.sram,
         dram_limit=goals.dram,
         flash_limit=goals.flash,
@@ -73,33 +87,6 @@ def _with_accuracy(report: Report, selection: Selection, functions: Sequence[str
         sqnr_samples=sum(len(errors.unseen) for errors in each),
         unseen_samples=sum(int(errors.unseen.sum()) for errors in each),
     )
-
-
-def _layers(selection: Selection, built: Mapping[str, Built], precision: str) -> tuple[Layer, ...]:
-    layers: dict[str, Layer] = {}
-
-    def layer_of(origin: Origin) -> Layer:
-        blank = Layer(origin.module, origin.module_type, origin.source, precision)
-        return layers.setdefault(origin.module, blank)
-
-    for name, function in built.items():
-        for node in selection.candidate.typed.functions[name].nodes:
-            if node.inputs:
-                layer_of(node.origin)
-        for origin, cost in function.costs():
-            layer = layer_of(origin)
-            layers[layer.module] = replace(
-                layer,
-                cycles=layer.cycles + cost.cycles,
-                macs=layer.macs + cost.macs,
-                sram_bytes=max(layer.sram_bytes, cost.sram_bytes),
-                weight_bytes=layer.weight_bytes + cost.weight_bytes,
-            )
-    whole = len(built) == len(selection.candidate.typed.functions)
-    for module, finding in selection.findings.items():
-        if whole or module in layers:
-            layers[module] = replace(layers.get(module, Layer(module)), **asdict(finding))
-    return tuple(layers.values())
 
 
 def _poor_outputs(report: Report) -> Iterator[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from tosaic.ir import DType, Input, Node, evaluate
+from tosaic.ir import DType, Input, Node, Origin, evaluate, port_origin
 from tosaic.quantize.application import Applied
 from tosaic.quantize.groups import is_real
 from tosaic.quantize.planning import Plan
@@ -31,13 +31,19 @@ class Finding:
 class Diagnosis:
     warnings: tuple[str, ...] = ()
     modules: dict[str, Finding] = field(default_factory=dict)
-    """By the module's path."""
+    """By `layer_key`."""
+
+
+def layer_key(origin: Origin) -> str:
+    """A module's path, or for a port a name that no module has."""
+    return str(origin) if origin.module_type in ("input", "state") else origin.module
 
 
 def diagnose(statistics: Statistics, plan: Plan, applied: Applied) -> Diagnosis:
     modules: dict[str, list[Node]] = defaultdict(list)
+    ports = {x: port_origin(x, f) for f in statistics.module.functions.values() for x in f.inputs}
     for node in filter(is_real, statistics.graph.nodes):
-        modules[node.origin.module].append(node)
+        modules[layer_key(ports.get(node, node.origin))].append(node)
     ratios = _measure(statistics, plan, applied, {nodes[-1] for nodes in modules.values()})
     total = sum(map(plan.noise, statistics.graph.nodes))
     predicted_db = -10 * math.log10(total + 1e-30)

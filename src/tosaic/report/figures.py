@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Layer:
-    """The figures of one of the user's modules."""
+    """The figures of one of the user's modules, or of an input or a slot of state."""
 
     module: str = ""
     module_type: str = ""
@@ -16,11 +16,18 @@ class Layer:
     macs: int = 0
     sram_bytes: int = 0
     weight_bytes: int = 0
+    """The constants that it is the first to read, as they are stored."""
     sqnr_db: float | None = None
     """The signal-to-noise ratio of this module's own output, if it was measured."""
     error_share: float = 0.0
     """Its share of the noise in the model's output, from 0 to 1."""
     advice: str = ""
+    """What to do about its error."""
+    bound: str = ""
+    """What sets most of its time, such as "MACs", "flash", "SRAM" or "overhead"."""
+    speed_advice: str = ""
+    detail: str = ""
+    """Its kernel and sizes, which tell it from others that one source line calls."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,5 +63,17 @@ class Figures:
     """How many samples the ratios were measured on."""
     unseen_samples: int = 0
     """How many of those the ranges were not fitted to."""
+    model: str = ""
+    """The name of its file, or of its class."""
+    board: str | None = None
+    clock_hz: float | None = None
+    system_config: str | None = None
+    memory_mode: str | None = None
+    state_bytes: int = 0
+    """What is kept between calls. It is part of `dram_bytes`, or else of `sram_bytes`."""
+    advice: str = ""
+    """Whether accuracy needs anything, and what `snippet` gains and costs."""
+    snippet: str = ""
+    """Arguments of `tosaic.compile` that raise the SQNR. They replace those of the same name."""
     by_method: Mapping[str, "Figures"] = field(default_factory=dict)
     """Empty if the only method is `forward`."""

@@ -73,6 +73,7 @@ def _spell_non_finite(value: Any) -> Any:
 
 _READERS: dict[object, Any] = {
     bool | None: lambda value: None if value is None else bool(value),
+    str | None: lambda value: None if value is None else str(value),
     int | None: lambda value: None if value is None else int(value),
     float | None: lambda value: None if value is None else float(value),
     dict[str, float]: lambda values: {name: float(value) for name, value in values.items()},
