@@ -116,13 +116,17 @@ def _price(search: Search, before: Plan, after: Plan) -> str:
             sum(model.constant_bytes(node, width, bits(node)) for node in graph.nodes),
         )
 
-    cycles, memory, flash = ((b + 1) / (a + 1) for a, b in zip(totals(before), totals(after), strict=True))
+    cycles, memory, flash = (
+        (b + 1) / (a + 1) for a, b in zip(totals(before), totals(after), strict=True)
+    )
     return f"{cycles:.1f}× the cycles, {memory:.1f}× the working memory and {flash:.1f}× the flash"
 
 
 def _port_changes(search: Search, before: Plan, after: Plan) -> str:
     context, changes = search.context, []
-    old, new = (context.boundary.converted(apply(context.module, x.recipe).module) for x in (before, after))
+    old, new = (
+        context.boundary.converted(apply(context.module, x.recipe).module) for x in (before, after)
+    )
     for name, interface in context.boundary.imported.interfaces.items():
         a, b = ((*m.functions[name].arguments, *m.functions[name].results) for m in (old, new))
         for port, x, y in zip((*interface.inputs, *interface.outputs), a, b, strict=True):

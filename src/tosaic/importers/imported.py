@@ -49,6 +49,8 @@ class Imported:
     interfaces: Mapping[str, Interface]
     exported: ExportedProgram | None = None
     """The source of a PyTorch model with one entry point, of which ExecuTorch can run parts."""
+    name: str = ""
+    """Of the model's file or class, for the report."""
 
     def checked(self) -> "Imported":
         """Raises `Unsupported` unless the whole model was imported."""

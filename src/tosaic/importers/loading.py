@@ -35,7 +35,7 @@ def import_model(
             raise InvalidInput("example_inputs and methods do not go together", fix)
         return _from_programs(pytorch.trace_methods(model, methods), model)
     if isinstance(model, str | os.PathLike):
-        return _from_file(Path(model), example_inputs)
+        return replace(_from_file(Path(model), example_inputs), name=Path(model).name)
     exported = pytorch.trace(model, example_inputs)
     return replace(_from_programs({FORWARD: exported}, model), exported=exported)
 
@@ -47,4 +47,5 @@ def _from_file(path: Path, example_inputs: Arguments | None) -> Imported:
 
 def _from_programs(programs: Mapping[str, ExportedProgram], model: Model) -> Imported:
     with torch.inference_mode(False):
-        return pytorch.import_methods(programs, model)
+        imported = pytorch.import_methods(programs, model)
+    return replace(imported, name=type(model).__name__ if isinstance(model, nn.Module) else "")
