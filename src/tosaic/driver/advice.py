@@ -32,7 +32,7 @@ class Advice:
 
 
 def advise(search: Search, chosen: Planned, sqnr_db: float) -> Advice:
-    """The narrowest change that halves the noise. Only plans are made, so this takes little time."""
+    """The narrowest change that halves the noise. Nothing is built, so this is quick."""
     options = search.context.options
     if options.has_floor:
         return Advice("Nothing is needed: the accuracy floor is met.")
@@ -49,7 +49,7 @@ def advise(search: Search, chosen: Planned, sqnr_db: float) -> Advice:
             price = f"{'take at most' if settings.priority_db else 'take'} "
             price += _price(search, chosen.plan, plan)
             ports = _port_changes(search, chosen.plan, plan)
-            return Advice(f"This is predicted to {gains}{price}. {ports}", snippet)
+            return Advice(f"By a rough model, this will {gains}{price}. {ports}", snippet)
     return Advice(
         "More bits are not predicted to help. Calibrate on more samples that are like the real "
         "inputs, and see in the table at which layer the SQNR falls."

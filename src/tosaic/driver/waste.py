@@ -10,7 +10,7 @@ from tosaic.report.reading import size
 from tosaic.targets.costs import Cost
 
 _CYCLES_AN_ELEMENT = 300
-"""Ten times what a softmax takes, the dearest of the usual operators. Top-5 of 1,000 takes 1,300."""
+"""On U55-32, softmax, norms, argmax and cumsum take 6 to 17. Top-5 of 1,000 takes thousands."""
 _MACS_A_CYCLE = 32
 """Of the smallest NPU."""
 _NOTABLE_CYCLES = 500_000
