@@ -1,0 +1,119 @@
+"""What the report says of real compiles."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import tosaic
+
+U55, U65 = "ethos-u55-128", "ethos-u65-256"
+
+
+class Classifier(nn.Module):
+    def __init__(self, classes=500, tail=lambda y: y):
+        super().__init__()
+        self.features = nn.Sequential(
+            nn.Conv2d(3, 32, 3, 2, 1), nn.ReLU6(), nn.Conv2d(32, 64, 3, 2, 1), nn.ReLU6()
+        )
+        self.fc, self.tail = nn.Linear(64, classes), tail
+
+    def forward(self, image):
+        pooled = self.features(image).mean((2, 3))
+        scores = self.fc(pooled)
+        return self.tail(scores)
+
+
+def compiled(make, shape, draw=torch.randn, **options):
+    torch.manual_seed(0)
+    model, samples = make().eval(), [draw(shape) for _ in range(32)]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", tosaic.TosaicWarning)
+        return tosaic.compile(model, (samples[0],), calibration=samples, verify=False, **options)
+
+
+@pytest.fixture(scope="module", params=[U55, U65])
+def report(request):
+    return compiled(Classifier, (1, 3, 32, 32), target=request.param).report
+
+
+def test_costs_are_booked_to_the_layers_that_do_the_work(report):
+    rows = {layer.module: layer for layer in report.layers}
+    assert (report.layers[0].module, report.layers[0].module_type) == ("image", "input")
+    assert rows["image"].error_share > 0
+    assert rows["features.1"].cycles == rows["features.3"].cycles == 0
+    assert rows["features.2"].macs == 8 * 8 * 64 * 32 * 9
+    assert rows["fc"].macs == 64 * 500
+    assert sum(layer.cycles for layer in report.layers) == pytest.approx(report.cycles, rel=0.01)
+
+
+def test_weights_are_nearly_all_of_the_flash_and_no_more(report):
+    stored = sum(layer.weight_bytes for layer in report.layers)
+    assert 0.9 * report.flash_bytes < stored <= report.flash_bytes
+
+
+def test_a_layer_says_what_bounds_it(report):
+    fc = next(layer for layer in report.layers if layer.module == "fc")
+    assert fc.bound == {U55: "flash", U65: "DRAM"}[report.target]
+    assert 'overrides={"fc": "int4"}' in fc.speed_advice
+    assert fc.source.endswith("scores = self.fc(pooled)")
+
+
+def test_the_report_names_the_model_and_the_system(report):
+    expected = {U55: (500e6, "Shared_Sram"), U65: (1e9, "Dedicated_Sram_384KB")}[report.target]
+    assert (report.model, report.clock_hz, report.memory_mode) == ("Classifier", *expected)
+    assert bool(report.dram_bytes) == (report.target == U65)
+    assert "fits" not in str(report)
+
+
+def test_a_good_program_needs_nothing(report):
+    assert (report.snippet, report.warnings) == ("", ())
+    assert report.advice.startswith("Nothing is needed")
+
+
+def test_an_operator_that_costs_far_more_than_its_work_is_named():
+    report = compiled(lambda: Classifier(1000, lambda y: y.topk(5)[0]), (1, 3, 16, 16)).report
+    assert [w for w in report.warnings if "self.tail(scores)" in w and "cycles" in w]
+
+
+def one_loud_channel():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Softsign(), nn.Conv2d(8, 4, 3))
+    model[0].weight.data[0] *= 100
+    model[2].weight.data[:, 0] = 0
+    return model
+
+
+def one_loud_input():
+    model = nn.Conv2d(3, 8, 1)
+    model.weight.data[:, 0] = 0
+    return nn.Sequential(model)
+
+
+def loud(shape):
+    return torch.randn(shape) * torch.tensor([50.0, 1, 1]).view(3, 1, 1)
+
+
+def coarse_weights():
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 3))
+
+
+@pytest.mark.parametrize(
+    ("make", "draw", "options", "argument"),
+    [
+        (one_loud_channel, torch.randn, {"overrides": {"*": "int8"}}, "overrides"),
+        (coarse_weights, torch.randn, {"overrides": {"0": "int4"}}, "overrides"),
+        (one_loud_input, loud, {}, "precision"),
+    ],
+)
+def test_pasting_the_advice_raises_the_sqnr(make, draw, options, argument):
+    before = compiled(make, (1, 3, 12, 12), draw, **options)
+    assert before.report.snippet.startswith(argument)
+    pasted = eval(f"dict({before.report.snippet})")
+    after = compiled(make, (1, 3, 12, 12), draw, **options | pasted)
+    assert after.report.sqnr_db["output"] > before.report.sqnr_db["output"] + 3
+
+    ports = zip(before.inputs + before.outputs, after.inputs + after.outputs, strict=True)
+    for old, new in ports:
+        said = f"{old.name} becomes {new.dtype}" in before.report.advice
+        assert said == (old.dtype != new.dtype)
