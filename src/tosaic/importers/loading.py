@@ -11,6 +11,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from tosaic.errors import InvalidInput
+from tosaic.forking import avoid_inherited_threads
 from tosaic.importers import torch as pytorch
 from tosaic.importers.formats import format_of
 from tosaic.importers.imported import Imported
@@ -27,6 +28,7 @@ def import_model(
     methods: Mapping[str, Arguments] | None = None,
 ) -> Imported:
     """What cannot be imported stays in the module as `Refused`, so that all of it can be listed."""
+    avoid_inherited_threads()
     if isinstance(model, Imported):
         return model
     if methods is not None:
