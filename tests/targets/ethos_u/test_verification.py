@@ -12,7 +12,7 @@ import tosaic
 from tests.support.tosa_graphs import I8, U55, U85, given, graph_of
 from tests.targets.ethos_u.stream import programs
 from tests.targets.ethos_u.stream.programs import check, compiled, edited, layer, network
-from tests.targets.ethos_u.vela.test_workarounds import FAULTS
+from tests.targets.ethos_u.vela.test_workarounds import MISCOMPILATIONS
 from tosaic import tosa
 from tosaic.ir import Origin, located
 from tosaic.targets.built import Built
@@ -33,7 +33,7 @@ def verified(graph, target, vela=None, npu=None, **fields):
 def three_layers():
     x = given(I8, 1, 4, 4, 8)
     for seed, (name, outputs) in enumerate([("stem", 16), ("body", 24), ("head", 8)]):
-        with located(Origin(name, "Conv2d", f"model.py:{seed + 1}")):
+        with located(Origin(((name, "Conv2d"),), f"model.py:{seed + 1}")):
             x = layer(x, outputs, seed)
     return graph_of(x)
 
@@ -78,8 +78,8 @@ def test_a_stream_past_the_limit_of_work_gives_not_verified(monkeypatch):
 @pytest.mark.parametrize(
     "name", ["narrowing some channels", "padding a batch of slices", "two 16-bit tables in a chain"]
 )
-def test_a_real_fault_is_avoided_without_its_workaround(name):
-    target, *outputs = FAULTS[name]
+def test_a_real_miscompilation_is_avoided_without_its_workaround(name):
+    target, *outputs = MISCOMPILATIONS[name]
     built = verified(graph := graph_of(*outputs), target)
     assert built.verified
     assert "Vela miscompiled" in built.notes[0]
@@ -87,7 +87,7 @@ def test_a_real_fault_is_avoided_without_its_workaround(name):
     check(graph, built.npu, target)
 
 
-def test_a_fault_that_other_options_avoid_is_retried_with_them():
+def test_a_miscompilation_that_other_options_avoid_is_retried_with_them():
     built = verified(graph := three_layers(), U55, partial(faulty_vela, cured_by="Cascading"))
     assert built.verified
     assert "body" in built.notes[0]
@@ -95,7 +95,7 @@ def test_a_fault_that_other_options_avoid_is_retried_with_them():
     check(graph, built.npu, U55)
 
 
-def test_a_fault_that_nothing_avoids_names_its_layer():
+def test_a_miscompilation_that_nothing_avoids_names_its_layer():
     with pytest.raises(tosaic.BackendError, match=r"miscompiled body \(Conv2d\)\n  model.py:2\n"):
         verified(three_layers(), U55, faulty_vela)
 

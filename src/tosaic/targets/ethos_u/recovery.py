@@ -1,6 +1,6 @@
 """Safer ways to compile a graph that Vela has miscompiled. Each gives the same bits."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -11,7 +11,7 @@ from tosaic.ir import DType, Graph, Node, rebuild
 from tosaic.targets.built import Built
 from tosaic.targets.ethos_u.idioms import copied
 from tosaic.targets.ethos_u.system import EthosU
-from tosaic.targets.ethos_u.vela.compiler import compile_for_npu
+from tosaic.targets.ethos_u.vela.compiler import NpuProgram, compile_for_npu
 from tosaic.targets.ethos_u.verification import (
     Miscompiled,
     NotModelled,
@@ -19,7 +19,7 @@ from tosaic.targets.ethos_u.verification import (
     mismatch,
     verify,
 )
-from tosaic.tosa import serialize
+from tosaic.tosa import Concat, Slice, serialize
 
 _ISOLATIONS = 3
 """Each costs a bisection, so a graph with more kinds of fault than this is refused."""
@@ -38,7 +38,7 @@ def recover(
     expected: Sequence[Tensor],
 ) -> Built:
     """A verified replacement, with a note that says what changed. Or raises `fault`."""
-    vela = built.recompile or partial(compile_for_npu, target=target)
+    vela: Callable[..., NpuProgram] = built.recompile or partial(compile_for_npu, target=target)
     graph, faults = built.graph, [fault]
     with suppress(BackendError, NotModelled):
         while len(faults) <= _ISOLATIONS:
@@ -89,9 +89,13 @@ def _operation(end: Node) -> Iterator[Node]:
     seen, pending = {end}, [end]
     while pending:
         yield (node := pending.pop())
-        wider = [x for x in node.inputs if x.inputs and not is_stored(x) and x not in seen]
+        wider = [x for x in node.inputs if _is_wide_arithmetic(x) and x not in seen]
         seen.update(wider)
         pending += wider
+
+
+def _is_wide_arithmetic(x: Node) -> bool:
+    return bool(x.inputs) and not is_stored(x) and not isinstance(x.op, Slice | Concat)
 
 
 def _form(end: Node) -> Hashable:

@@ -15,7 +15,8 @@ from tests.support.compiled import camera, ear
 from tests.support.handmade import cnn_graph, convolve, int8_input
 from tosaic import BackendError, tosa
 from tosaic.ir import DType, Graph, Input, TensorType, constant
-from tosaic.targets import EthosU, all_targets, tools
+from tosaic.targets import EthosU, tools
+from tosaic.targets.ethos_u.system import USUAL_SYSTEMS
 from tosaic.targets.ethos_u.vela import compiler as vela
 from tosaic.targets.ethos_u.vela.compiler import DoesNotFit, Placement, compile_for_npu
 
@@ -83,7 +84,7 @@ def test_a_compiled_model_has_the_command_lines_plan(tmp_path, make):
 
 
 def test_every_npu_compiles_from_threads():
-    targets = [target for target in all_targets() if isinstance(target, EthosU)] + [U55]
+    targets = [*map(EthosU, USUAL_SYSTEMS), U55]
     with ThreadPoolExecutor(4) as pool:
         programs = list(pool.map(lambda target: compile_for_npu(CNN, target), targets))
     assert programs[targets.index(U55)] == programs[-1]

@@ -69,12 +69,12 @@ def pooled(x):
 
 
 # fmt: off
-FAULTS = {
+MISCOMPILATIONS = {
     "widening a slice": (U55, rescale(second_half(given(I8, 1, 1, 4, 8), 2), I32, 3.3)),
     "narrowing a slice": (U55, rescale(second_half(given(I32, 1, 1, 4, 8), 2), I8, 0.7)),
     "narrowing some channels": (U55, rescale(second_half(given(I32, 1, 4, 4, 8), 3), I8, 0.7)),
     "multiplying part of a matrix": (U55, rescale(tosa.MatMul()(second_half(given(I8, 1, 6, 4), 1), second_half(given(I8, 1, 4, 10), 2)), I8, 0.003)),
-    "reversing a slice of lower rank": (U85, tosa.Reverse(2)(tosa.Reshape((1, 1, 3, 4))(second_half(given(I8, 6, 4), 0)))),
+    "a slice of four axes, read as five": (U85, rescale(tosa.Reshape((1, 2, 2, 3, 8))(second_half(given(I8, 4, 2, 3, 8), 0)), I8, 0.7)),
     "dilating over a slice": (U85, convolve(second_half(given(I8, 1, 16, 8, 8), 1), (3, 3), (3, 3, 3, 3), dilation=(3, 3))),
     "widening a concatenation": (U55, rescale(tosa.Concat(1)(given(I8, 1, 8), given(I8, 1, 8)), I32, 3.3)),
     "narrowing into a concatenation": (U55, tosa.Concat(1)(given(I8, 1, 8), rescale(given(I32, 1, 8), I8, 0.7))),
@@ -94,9 +94,9 @@ FAULTS = {
 # fmt: on
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_of_velas_is_real_and_is_avoided(name):
-    target, *outputs = FAULTS[name]
+@pytest.mark.parametrize("name", MISCOMPILATIONS)
+def test_a_miscompilation_is_real_and_is_avoided(name):
+    target, *outputs = MISCOMPILATIONS[name]
     graph = graph_of(*outputs)
     assert outcome(graph, target) != "right"
     assert outcome(apply_workarounds(graph, target), target, meaning=graph) == "right"

@@ -58,8 +58,7 @@ def multiply_and_shift(
     # The product passes 64 bits, so the multiplier goes in two halves.
     first = np.minimum(shift, 16)
     low = (values * (multiplier & 0xFFFF) + nudge) >> first
-    result = ((values * (multiplier >> 16) << 16 - first) + low) >> shift - first
-    return result
+    return np.asarray(((values * (multiplier >> 16) << 16 - first) + low) >> shift - first)
 
 
 def windows(x: NDArray[Any], window: Window, shape: Volume, padding: int = 0) -> NDArray[Any]:
@@ -110,7 +109,7 @@ def pool(function: Function, x: Values, window: Window, shape: Volume) -> Values
         if function is Function.AVERAGE_POOL:
             count = np.maximum(windows(np.ones_like(x[..., :1]), window, shape).sum((2, 3)), 1)
             total = np.sign(total) * ((2 * abs(total) + count) // (2 * count))
-    return total
+    return np.asarray(total)
 
 
 def resize(x: Values, sampling: tuple[Sampling, ...], shape: Volume, nearest: bool) -> Values:
@@ -127,8 +126,8 @@ def resize(x: Values, sampling: tuple[Sampling, ...], shape: Volume, nearest: bo
 
 
 def look_up(values: Values, table: Table, stored: Bytes) -> Values:
-    values = values - np.iinfo(table.index).min
-    if table.index.itemsize == 1:
+    values = values - np.iinfo(table.key).min
+    if table.key.itemsize == 1:
         return stored.view(table.entry).astype(np.int64).take(values, mode="wrap")
     base, slope = stored.view("<i2").reshape(512, 2).T.astype(np.int64)
     index = values >> 7

@@ -31,7 +31,7 @@ class Hazard:
 class Conflict(NamedTuple):
     """With an operation that may still be running."""
 
-    index: int
+    earlier: int
     span: Span
     is_transfer: bool
     later: int
@@ -84,7 +84,7 @@ def find_hazards(npu: NpuProgram, target: EthosU) -> list[Hazard]:
     for index, operation in enumerate(decoded.operations):
         command = decoded.stream.commands[index]
         outstanding.wait(command.dma_wait, command.kernel_wait)
-        hazards += [Hazard(c.index, index, c.span) for c in outstanding.conflicts(operation)]
+        hazards += [Hazard(c.earlier, index, c.span) for c in outstanding.conflicts(operation)]
         outstanding.issue(index, operation)
     return hazards
 

@@ -121,9 +121,9 @@ class Weights(NamedTuple):
 
 class Table(NamedTuple):
     span: Span
-    index: np.dtype[Any]
+    key: np.dtype[Any]
     entry: np.dtype[Any]
-    """With a 16-bit index, entries are interpolated. A 32-bit result keeps 7 bits of fraction."""
+    """With a 16-bit key, entries are interpolated. A 32-bit result keeps 7 bits of fraction."""
 
 
 class Sampling(NamedTuple):

@@ -103,7 +103,7 @@ def compute(command: Command, r: Registers, hardware: Hardware) -> Compute:
     shape, order = fields.volume(r, "OFM"), r.choice(_ORDERS, "OFM_PRECISION", 11, 3)
     rows, columns = r.choice(_MICROBLOCKS, "ACC_FORMAT", 8, 3)
     wide, table = r.field("ACC_FORMAT", 0), _table(r)
-    clip_type = table.index if table else fields.element_type(r, "OFM")[0]
+    clip_type = table.key if table else fields.element_type(r, "OFM")[0]
     operation = Compute(
         function=function,
         shape=shape,

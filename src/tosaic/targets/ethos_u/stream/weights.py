@@ -89,8 +89,8 @@ def _decode_fast(stream: bytes) -> NDArray[np.int16]:
         return body.view(np.int8).astype(np.int16) - np.int16(signed(header >> 104, 8))
     folded = np.array([header >> 112 + 9 * i & 511 for i in range(16)], np.int16)
     palette, bits = (folded >> 1) * (1 - 2 * (folded & 1)), 2 if header & 2 else 4
-    unpacked = palette[np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1]
-    return unpacked.astype(np.int16).take(body, 0).ravel()
+    indices = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
+    return np.asarray(palette[indices], np.int16).take(body, 0).ravel()
 
 
 def load_scales(memory: Memory, scales: ChannelScales, depth: int) -> tuple[Values, Values, Values]:

@@ -23,15 +23,15 @@ _CHAINED = 3
 
 
 def apply_workarounds(graph: Graph, npu: EthosU) -> Graph:
-    graph = _mended(separate_biases(graph), npu, _widen_by_product)
+    graph = _rewritten(separate_biases(graph), npu, _widen_by_product)
     if limits.has_u55_commands(npu):
-        graph = _mended(graph, npu, _scale_whole_tensors)
-        graph = _mended(graph, npu, _broadcast_a_copy)
+        graph = _rewritten(graph, npu, _scale_whole_tensors)
+        graph = _rewritten(graph, npu, _broadcast_a_copy)
     else:
-        graph = _mended(graph, npu, _one_table_in_a_chain)
-    graph = _mended(graph, npu, _rescale_once)
-    graph = _mended(graph, npu, _reduce_into_a_whole_tensor)
-    graph = _mended(graph, npu, _copy_slices)
+        graph = _rewritten(graph, npu, _one_table_in_a_chain)
+    graph = _rewritten(graph, npu, _rescale_once)
+    graph = _rewritten(graph, npu, _reduce_into_a_whole_tensor)
+    graph = _rewritten(graph, npu, _copy_slices)
     return graph.between(graph.inputs, (_kept(graph, y) for y in graph.outputs))
 
 
@@ -90,10 +90,10 @@ class _Fusion:
         return bool(narrowed) and adds and limits.adder_scales(low, high, dtype.bits)
 
 
-def _mended(graph: Graph, npu: EthosU, mend: Callable[[_Fusion, Node, Node], Node]) -> Graph:
-    """`mend` judges a node as it lies in the graph, and rewrites it with its new operands."""
+def _rewritten(graph: Graph, npu: EthosU, rule: Callable[[_Fusion, Node, Node], Node]) -> Graph:
+    """`rule` judges a node as it lies in the graph, and rewrites it with its new operands."""
     fusion = _Fusion(graph, npu)
-    return rebuild(graph, lambda old, inputs: mend(fusion, old, old.reading(inputs)))
+    return rebuild(graph, lambda old, inputs: rule(fusion, old, old.reading(inputs)))
 
 
 def _widen_by_product(fusion: _Fusion, old: Node, node: Node) -> Node:
@@ -208,14 +208,10 @@ def _misreads(user: Node, part: Node, x: Node, npu: EthosU) -> bool:
         return False
     if isinstance(op, _Reducing):  # Vela reshapes these, and then forgets the slice.
         return part.shape != part.inputs[0].shape or part.rank != x.rank
-    if isinstance(op, tosa.MatMul) and limits.has_u55_commands(
-        npu
-    ):  # It takes whole matrices only.
+    if isinstance(op, tosa.MatMul) and limits.has_u55_commands(npu):  # It takes whole matrices.
         return part.shape[-2:] != part.inputs[0].shape[-2:] or part.rank > 4
-    if part.rank != x.rank:  # The user keeps its axis numbers, but gets the slice's rank.
-        numbered = isinstance(op, tosa.Reverse)
-        if numbered or max(part.rank, x.rank) > 4 or max(x.shape) > limits.MAX_SIDE:
-            return True
+    if part.rank != x.rank and max(part.rank, x.rank) > 4:  # It is split along the wrong axes.
+        return True
     if isinstance(op, _Windowed):  # Where Vela splits the work, it takes a slice for the padding.
         dilated = max(getattr(op, "dilation", (1,))) > limits.MAX_DILATION
         split = x.shape[0] > 1 or max(*x.shape, *user.shape) > limits.MAX_SIDE
