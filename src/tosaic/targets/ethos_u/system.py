@@ -145,6 +145,12 @@ class EthosU(Target):
     def weights_in_sram(self) -> bool:
         return self._memory("const") == "sram"
 
+    def memory_settings(self, area: str) -> tuple[str, dict[str, str]]:
+        """The memory that holds "const", "arena" or "cache": its name, and the file's figures."""
+        prefix = f"{self._memory(area)}_"
+        own = (key for key in self._system if key.startswith(prefix))
+        return prefix[:-1], {key.removeprefix(prefix): self._system[key] for key in own}
+
     def _read_ini(self) -> str:
         """A board that has no sections of some kind takes those of Vela's own file."""
         arm = (files("ethosu") / "config_files" / "Arm" / "vela.ini").read_text("utf-8")
