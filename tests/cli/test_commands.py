@@ -169,7 +169,7 @@ def test_flags_reach_the_compiler(cli, monkeypatch):
         "compile cnn.pt2 -o out --json --target ethos-u55-64 --memory-mode Sram_Only"
         " --precision int16 --override head.*=int8 --override Linear=int4 --layout channels_last"
         " --effort max --optimize size --sram 1MiB --flash 2MiB --min-sqnr-db 30 --recipe r.json"
-        " --fallback cpu --split-outputs"
+        " --fallback cpu --split-outputs --dram 4MiB --latency 20ms --no-verify --dump stages"
     )
     assert calls == [
         {
@@ -187,6 +187,10 @@ def test_flags_reach_the_compiler(cli, monkeypatch):
             "split_outputs": True,
             "ports": {},
             "fallback": "cpu",
+            "dram": "4MiB",
+            "latency": "20ms",
+            "verify": False,
+            "dump": Path("stages"),
         }
     ]
     assert report == json.loads(Path("out/report.json").read_text())

@@ -1,5 +1,6 @@
 """What the report says of real compiles."""
 
+import shlex
 import warnings
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 import tosaic
+from tosaic.cli.arguments import make_parser
 
 U55, U65 = "ethos-u55-128", "ethos-u65-256"
 
@@ -60,6 +62,11 @@ def test_a_layer_says_what_bounds_it(report):
     assert fc.source.endswith("scores = self.fc(pooled)")
 
 
+def test_weights_that_have_four_bits_are_not_advised_to():
+    report = compiled(Classifier, (1, 3, 8, 8), overrides={"fc": "int4"}).report
+    assert "fewer weights." in report.layers[-1].speed_advice
+
+
 def test_the_report_names_the_model_and_the_system(report):
     expected = {U55: (500e6, "Shared_Sram"), U65: (1e9, "Dedicated_Sram_384KB")}[report.target]
     assert (report.model, report.clock_hz, report.memory_mode) == ("Classifier", *expected)
@@ -110,6 +117,13 @@ def test_pasting_the_advice_raises_the_sqnr(make, draw, options, argument):
     before = compiled(make, (1, 3, 12, 12), draw, **options)
     assert before.report.snippet.startswith(argument)
     pasted = eval(f"dict({before.report.snippet})")
+    flags = make_parser().parse_args(
+        ["compile", "m", "-o", "o", *shlex.split(before.report.snippet_flags)]
+    )
+    assert (dict(flags.override), flags.precision) == (
+        pasted.get("overrides", {}),
+        pasted.get("precision"),
+    )
     after = compiled(make, (1, 3, 12, 12), draw, **options | pasted)
     assert after.report.sqnr_db["output"] > before.report.sqnr_db["output"] + 3
 

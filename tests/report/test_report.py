@@ -1,7 +1,7 @@
 import json
 import math
 import shutil
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -12,6 +12,15 @@ from tosaic.report import Layer, Report
 REPORT = Report(
     target="ethos-u55-128",
     precision="int8",
+    model="Detector",
+    clock_hz=5e8,
+    memory_mode="Shared_Sram",
+    worst_sqnr_db={"logits": 12.5},
+    sqnr_samples=16,
+    unseen_samples=12,
+    advice="It doubles the cycles.",
+    snippet='precision="int16"',
+    snippet_flags="--precision=int16",
     cycles=1_010_099,
     seconds=0.00202,
     macs=5_000_000,
@@ -19,7 +28,19 @@ REPORT = Report(
     flash_bytes=3 << 20,
     sqnr_db={"logits": 31.25, "index": math.inf},
     layers=(
-        Layer("block.2", "Conv2d", cycles=1_000_000, sqnr_db=math.inf, error_share=0.0),
+        Layer(
+            "block.2",
+            "Conv2d",
+            "a.py:1",
+            "int16",
+            1_000_000,
+            5_000_000,
+            2048,
+            1 << 20,
+            math.inf,
+            bound="flash",
+            speed_advice="shrink it",
+        ),
         Layer("block.10", "Linear", cycles=99, sqnr_db=9.5, error_share=0.9, advice="widen it"),
         Layer("head", "Softmax", cycles=9_000, sqnr_db=None, error_share=0.0),
         Layer("block.1", "Linear", cycles=1_000, sqnr_db=40.0, error_share=0.1),
@@ -27,7 +48,16 @@ REPORT = Report(
     warnings=("head saturates",),
     notes=("4 samples",),
 )
-WORST_FIRST = ["block.10", "block.1", "block.2", "head"]
+IN_ORDER = ["block.2", "block.10", "head", "block.1"]
+MANY = replace(
+    REPORT,
+    layers=tuple(
+        replace(
+            REPORT.layers[0], module="encoder." * 20 + str(i), error_share=i / 1e5, advice="a" * 200
+        )
+        for i in range(300)
+    ),
+)
 MARKUP = """</title></script>"'><img src=x onerror="document.title='ran'">&amp;{{ 7 }}"""
 
 
@@ -48,12 +78,47 @@ def test_damaged_json_is_refused(text):
         Report.from_json(text)
 
 
-def test_text_gives_the_totals_then_the_worst_layers():
-    text = str(replace(REPORT, sram_limit=2048))
-    expected = ["1,010,099", "2.02 ms", "1.0 KiB over 2.0 KiB", "3.0 MiB", "31.2 dB", "exact"]
-    expected += ["block.10", "widen it", "block.1 ", "block.2", "4 samples", "head saturates"]
+def test_text_gives_the_totals_then_the_slowest_layers_then_the_advice():
+    text = str(replace(REPORT, sram_limit=2048, dram_bytes=4 << 20))
+    expected = [
+        "Detector",
+        "500 MHz",
+        "Shared_Sram",
+        "1,010,099",
+        "2.02 ms",
+        "1.0 KiB over 2.0 KiB",
+    ]
+    expected += [
+        "4.0 MiB",
+        "3.0 MiB",
+        "31.2 dB",
+        "16 samples, 12 of them unseen",
+        "12.5 dB",
+        "exact",
+    ]
+    expected += ["block.2 Conv2d", "99%  flash", "shrink it", "block.10 Linear  90%"]
+    expected += ['precision="int16"', "It doubles", "4 samples", "head saturates"]
     positions = [text.index(part) for part in expected]
     assert positions == sorted(positions)
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({}, "2.0 KiB in block.2 (Conv2d). The total has 1.0 KiB more"),
+        ({"state_bytes": 1000}, "State adds 1000 B. The total has 24 B more"),
+        ({"state_bytes": 1000, "dram_bytes": 1000}, "(Conv2d). The total has 1.0 KiB more"),
+        ({"sram_bytes": 2000}, "48 B less"),
+    ],
+)
+def test_the_sram_peak_is_reconciled_with_the_total(changes, said):
+    assert said in str(replace(REPORT, **changes))
+
+
+def test_each_method_has_its_time():
+    report = replace(REPORT, by_method={"prefill": REPORT, "decode": replace(REPORT, cycles=777)})
+    for shown in (str(report), report.to_html()):
+        assert shown.index("decode") < shown.index("777 cycles")
 
 
 def test_text_for_a_target_without_an_npu_has_no_cycles():
@@ -96,13 +161,14 @@ def rows(page):
 @pytest.mark.parametrize(
     ("clicks", "expected"),
     [
-        ([], WORST_FIRST),
+        ([], IN_ORDER),
+        (["Error"], ["block.10", "block.1", "block.2", "head"]),
         (["Cycles"], ["block.2", "head", "block.1", "block.10"]),
         (["Cycles", "Cycles"], ["block.10", "block.1", "head", "block.2"]),
         (["Module"], ["block.1", "block.2", "block.10", "head"]),
         (["SQNR"], ["block.10", "block.1", "block.2", "head"]),
         (["SQNR", "SQNR"], ["block.2", "block.1", "block.10", "head"]),
-        (["#"], ["block.2", "block.10", "head", "block.1"]),
+        (["#"], IN_ORDER[::-1]),
     ],
 )
 def test_table_sorts(show, clicks, expected):
@@ -116,7 +182,11 @@ def test_table_filters_and_a_plot_leads_back_to_its_row(show):
     page = show(REPORT.to_html())
     page.fill("input", "LINEAR")
     assert rows(page) == ["block.10", "block.1"]
+    page.fill("input", "int16")
+    assert rows(page) == ["block.2"]
+    page.fill("input", "softmax")
     page.locator("figure.cycles button").first.click()
+    assert page.evaluate("document.activeElement.id") == "layer-0"
     assert page.locator("tr.chosen:visible .name").all_inner_texts() == ["block.2"]
 
 
@@ -125,6 +195,8 @@ def test_table_filters_and_a_plot_leads_back_to_its_row(show):
     [
         ({}, ["Fit not checked"]),
         ({"sram_limit": 3072}, ["Fits"]),
+        ({"sram_limit": 3072, "dram_bytes": 9, "dram_limit": 8}, ["Does not fit"]),
+        ({"sram_limit": 3072, "seconds_limit": 0.002}, ["Does not fit"]),
         ({"sram_limit": 3071}, ["Does not fit"]),
         ({"sram_limit": 3072, "flash_limit": 1 << 20}, ["Does not fit"]),
         ({"sram_bytes": None, "flash_bytes": None, "cycles": None, "layers": ()}, []),
@@ -137,9 +209,15 @@ def test_page_says_whether_the_model_fits(show, changes, verdict):
 
 @pytest.mark.parametrize("in_notebook", [False, True])
 def test_markup_in_names_stays_text(show, in_notebook):
-    layer = Layer(MARKUP, MARKUP, MARKUP, MARKUP, cycles=1, error_share=0.1, advice=MARKUP)
+    def marked(kind):
+        return {x.name: MARKUP for x in fields(kind) if x.type in (str, str | None)}
+
+    layer = Layer(**marked(Layer), cycles=1, sram_bytes=1, error_share=0.1)
     lists = dict.fromkeys(["warnings", "notes", "host_ops"], (MARKUP,))
-    report = Report(MARKUP, MARKUP, sqnr_db={MARKUP: 1.0}, layers=(layer,) * 6, **lists)
+    report = Report(
+        **marked(Report), sqnr_db={MARKUP: 1.0}, layers=(layer,) * 6, sram_bytes=2, **lists
+    )
+    report = replace(report, by_method={MARKUP: report})
     page = show(report._repr_html_() if in_notebook else report.to_html()).frames[-1]
     assert rows(page) == [MARKUP] * 6
     assert page.locator("img").count() == 0
@@ -149,14 +227,37 @@ def test_two_reports_in_a_notebook_leave_it_and_each_other_alone(show):
     page = show("<meta charset=utf-8><h1>Notebook</h1>" + REPORT._repr_html_() * 2)
     _, first, second = page.frames
     first.locator("th", has_text="Cycles").click()
-    assert rows(first) != rows(second) == WORST_FIRST
+    assert rows(first) != rows(second) == IN_ORDER
     assert page.locator("h1").evaluate("h1 => getComputedStyle(h1).fontSize") == "32px"
 
 
-@pytest.mark.parametrize("width", [380, 800, 1280])
-def test_many_layers_with_long_names_stay_within_the_window(show, width):
-    layers = [Layer("encoder." * 20 + str(i), cycles=i, advice="a" * 200) for i in range(300)]
-    page = show(replace(REPORT, layers=tuple(layers)).to_html())
+def test_a_line_that_calls_many_layers_of_a_type_is_left_out(show):
+    layers = [
+        Layer("a", "Conv2d", "m.py:1"),
+        Layer("b", "Conv2d", "m.py:1"),
+        Layer("c", "Conv2d", "m.py:2"),
+    ]
+    page = show(Report(layers=tuple(layers)).to_html())
+    assert page.locator("tbody code").all_inner_texts() == ["m.py:2"]
+
+
+def test_bars_work_by_keyboard(show):
+    page = show(MANY.to_html())
+    page.locator("#slowest button").last.focus()
+    for key in ("Tab", "End", "ArrowLeft"):
+        page.keyboard.press(key)
+    assert "encoder.298: 0.3%" in page.locator("figure output").first.text_content()
+    page.keyboard.press("Enter")
+    assert page.evaluate("document.activeElement.id") == "layer-298"
+
+
+@pytest.mark.parametrize(("media", "width"), [("screen", 390), ("screen", 960), ("print", 680)])
+def test_every_column_stays_within_the_window_or_the_paper(show, media, width):
+    page = show(MANY.to_html())
+    page.emulate_media(media=media)
     page.set_viewport_size({"width": width, "height": 800})
     assert page.locator("figure.cycles svg path").count() == 300
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+    boxes = [cell.bounding_box() for cell in page.locator("#layer-0 td:not(.position)").all()]
+    assert len(boxes) == 9
+    assert all(box["width"] > 20 and box["x"] + box["width"] <= width for box in boxes)

@@ -2,10 +2,12 @@
 
 import json
 import math
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Any
 
 from tosaic.driver.candidate import Planned
 from tosaic.driver.search import Search
@@ -29,6 +31,7 @@ class Advice:
 
     advice: str = ""
     snippet: str = ""
+    snippet_flags: str = ""
 
 
 def advise(search: Search, chosen: Planned, sqnr_db: float) -> Advice:
@@ -38,7 +41,8 @@ def advise(search: Search, chosen: Planned, sqnr_db: float) -> Advice:
         return Advice("Nothing is needed: the accuracy floor is met.")
     if sqnr_db >= ENOUGH_DB:
         return Advice(f"Nothing is needed: every output has {ENOUGH_DB:.0f} dB or more.")
-    for snippet, settings in _changes(options.settings, chosen.plan, sqnr_db):
+    sqnr_db = max(sqnr_db, 0)
+    for arguments, settings in _changes(options.settings, chosen.plan, sqnr_db):
         plan = search.plan(settings, options.effort == "max")
         # Noise that was measured and not predicted, as from clipping, is taken to remain.
         noise = max(10 ** (-sqnr_db / 10), chosen.plan.total_noise)
@@ -49,25 +53,39 @@ def advise(search: Search, chosen: Planned, sqnr_db: float) -> Advice:
             price = f"{'take at most' if settings.priority_db else 'take'} "
             price += _price(search, chosen.plan, plan)
             ports = _port_changes(search, chosen.plan, plan)
-            return Advice(f"By a rough model, this will {gains}{price}. {ports}", snippet)
+            return Advice(
+                f"By a rough model, this will {gains}{price}. {ports}", *_spelt(arguments)
+            )
     return Advice(
         "More bits are not predicted to help. Calibrate on more samples that are like the real "
         "inputs, and see in the table at which layer the SQNR falls."
     )
 
 
-def _changes(settings: Settings, plan: Plan, sqnr_db: float) -> Iterator[tuple[str, Settings]]:
+def _changes(
+    settings: Settings, plan: Plan, sqnr_db: float
+) -> Iterator[tuple[dict[str, Any], Settings]]:
+    """Arguments of `compile`, each with the settings that predict their effect."""
     if asked := _overrides(plan):
         overrides = {k: v for k, v in settings.overrides.items() if k not in asked} | asked
-        snippet = f"overrides={json.dumps(overrides, ensure_ascii=False)}"
-        yield snippet, replace(settings, overrides=overrides)
-    kept = {name: x for name, x in settings.overrides.items() if x == "int16"}
-    if settings.precision is DType.INT8 or kept != settings.overrides:
-        snippet = 'precision="int16"' + ", overrides={}" * (kept != settings.overrides)
-        yield snippet, replace(settings, precision=DType.INT16, overrides={})
+        yield {"overrides": overrides}, replace(settings, overrides=overrides)
+    if settings.precision is DType.INT8 and set(settings.overrides.values()) <= {"int16"}:
+        yield {"precision": "int16"}, replace(settings, precision=DType.INT16)
+    elif settings.overrides:
+        overrides = dict.fromkeys(settings.overrides, "int16")
+        wide = replace(settings, precision=DType.INT16, overrides=overrides)
+        yield {"precision": "int16", "overrides": overrides}, wide
     # Only a floor gives weights 16 bits.
-    floor = f"min_sqnr_db={math.floor(max(sqnr_db, 0) + _WORTHWHILE_DB) + 1}"
-    yield floor, replace(settings, priority_db=_URGENT_DB, promote_ports=True)
+    floor = math.ceil(sqnr_db + _WORTHWHILE_DB)
+    yield {"min_sqnr_db": floor}, replace(settings, priority_db=_URGENT_DB, promote_ports=True)
+
+
+def _spelt(arguments: dict[str, Any]) -> tuple[str, str]:
+    """In Python, and as flags."""
+    python = [f"{name}={json.dumps(x, ensure_ascii=False)}" for name, x in arguments.items()]
+    flags = [f"--{k.replace('_', '-')}={x}" for k, x in arguments.items() if k != "overrides"]
+    flags += [f"--override={name}={x}" for name, x in arguments.get("overrides", {}).items()]
+    return ", ".join(python), shlex.join(flags)
 
 
 def _overrides(plan: Plan) -> dict[str, str]:

@@ -75,5 +75,7 @@ class Figures:
     """Whether accuracy needs anything, and what `snippet` gains and costs."""
     snippet: str = ""
     """Arguments of `tosaic.compile` that raise the SQNR. They replace those of the same name."""
+    snippet_flags: str = ""
+    """The same for `tosaic compile`."""
     by_method: Mapping[str, "Figures"] = field(default_factory=dict)
     """Empty if the only method is `forward`."""

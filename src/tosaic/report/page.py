@@ -1,5 +1,6 @@
 """The report as one web page. It is complete without its script, which only sorts and filters."""
 
+from collections import Counter
 from dataclasses import dataclass
 from html import escape
 
@@ -20,7 +21,7 @@ _MEASURES = (
     ("error_share", "Error", "Share of the noise in the model's output", "{:.1%}".format),
     ("cycles", "Cycles", "Vela's estimate", "{:,}".format),
     ("sram_bytes", "SRAM", "In use while the module runs", reading.size),
-    ("weight_bytes", "Weights", "Stored in flash", reading.size),
+    ("weight_bytes", "Weights", "Bytes stored in flash", reading.size),
 )
 
 
@@ -46,13 +47,18 @@ class Plot:
         return sorted(drawn, key=lambda index: -self.bars[index].value)
 
 
+def render(template: str, **values: object) -> str:
+    return _TEMPLATES.get_template(template).render(reading=reading, **values)
+
+
 def as_page(report: Figures) -> str:
-    return _TEMPLATES.get_template("report.html").render(
+    return render(
+        "report.html",
         report=report,
-        reading=reading,
-        memories=reading.memories(report),
-        ranking=reading.worst_first(report.layers),
+        layers=report.layers,
+        totals=reading.totals(report),
         plots=_plots(report.layers),
+        sources=_telling_sources(report.layers),
     )
 
 
@@ -72,3 +78,9 @@ def _plots(layers: tuple[Layer, ...]) -> list[Plot]:
             bars = [Bar(value, spell(value), round(100 * value / peak, 1)) for value in values]
             plots.append(Plot(key, title, caption, bars))
     return plots
+
+
+def _telling_sources(layers: tuple[Layer, ...]) -> list[str]:
+    """Each layer's line, unless that calls others of its type too, as that of a Sequential does."""
+    counts = Counter((layer.source, layer.module_type) for layer in layers)
+    return [x.source if counts[x.source, x.module_type] == 1 else "" for x in layers]

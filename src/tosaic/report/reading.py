@@ -1,11 +1,15 @@
 """How figures are worded and ranked, so that the terminal and the page agree."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from tosaic.report.figures import Figures, Layer
 
 NOT_MEASURED = "–"
+RANKED = 5
+"""How many layers a ranking names."""
 
 
 def size(count: int) -> str:
@@ -28,6 +32,10 @@ def decibels(ratio: float | None) -> str:
     return "exact" if ratio == math.inf else f"{ratio:.1f} dB"
 
 
+def frequency(hertz: float) -> str:
+    return f"{hertz / 1e9:g} GHz" if hertz >= 1e9 else f"{hertz / 1e6:g} MHz"
+
+
 def layer_name(layer: Layer) -> str:
     return layer.module or "(the model)"
 
@@ -37,28 +45,99 @@ def worst_first(layers: tuple[Layer, ...]) -> list[int]:
     return sorted(range(len(layers)), key=lambda i: (-layers[i].error_share, -layers[i].cycles))
 
 
+def slowest(layers: tuple[Layer, ...]) -> list[tuple[int, float]]:
+    """The positions of the few that take most cycles, each with its share of all."""
+    total = sum(layer.cycles for layer in layers)
+    ranked = sorted(range(len(layers)), key=lambda i: -layers[i].cycles)[:RANKED]
+    return [(i, layers[i].cycles / total) for i in ranked if layers[i].cycles]
+
+
+def system(report: Figures) -> list[str]:
+    """What the program was compiled for, and what the estimates assume."""
+    clock = report.clock_hz and frequency(report.clock_hz)
+    parts = report.board, report.target, report.precision, clock
+    return [part for part in (*parts, report.system_config, report.memory_mode) if part]
+
+
+def samples(report: Figures) -> str:
+    """What the SQNR was measured on."""
+    count, unseen = report.sqnr_samples, report.unseen_samples
+    if not count:
+        return ""
+    if unseen == count:
+        return f"on {count} unseen sample{'s' * (count > 1)}"
+    return f"on {count} sample{'s' * (count > 1)}, {unseen or 'none'} of them unseen"
+
+
 @dataclass(frozen=True)
-class Memory:
+class Total:
+    """A figure that may have a budget."""
+
     name: str
-    used: int
-    limit: int | None
+    used: float
+    limit: float | None
+    spell: Callable[[Any], str] = size
+    parts: str = ""
+    """What it is made of."""
 
     @property
-    def excess(self) -> int:
+    def excess(self) -> float:
         return 0 if self.limit is None else max(0, self.used - self.limit)
 
     @property
     def remark(self) -> str:
         if self.limit is None:
             return ""
-        verdict = f"{size(self.excess)} over" if self.excess else "fits in"
-        return f"{verdict} {size(self.limit)}"
+        verdict = f"{self.spell(self.excess)} over" if self.excess else "fits in"
+        return f"{verdict} {self.spell(self.limit)}"
 
 
-def memories(report: Figures) -> list[Memory]:
+def totals(report: Figures) -> list[Total]:
+    clock = frequency(report.clock_hz) if report.clock_hz else "the system's clock"
+    slowest_method = ", for the slowest method" * (len(report.by_method) > 1)
     rows = (
-        ("SRAM", report.sram_bytes, report.sram_limit),
-        ("DRAM", report.dram_bytes or None, report.dram_limit),
-        ("Flash", report.flash_bytes, report.flash_limit),
+        ("Time", report.seconds, report.seconds_limit, duration, f"at {clock}{slowest_method}"),
+        ("SRAM", report.sram_bytes, report.sram_limit, size, _sram(report)),
+        ("DRAM", report.dram_bytes or None, report.dram_limit, size, _arena(report)),
+        ("Flash", report.flash_bytes, report.flash_limit, size, _flash(report)),
     )
-    return [Memory(name, used, limit) for name, used, limit in rows if used is not None]
+    return [Total(name, used, *rest) for name, used, *rest in rows if used is not None]
+
+
+def _sram(report: Figures) -> str:
+    return "a cache for the arena" if report.dram_bytes else _arena(report)
+
+
+def _arena(report: Figures) -> str:
+    return (
+        f"the arena, and {size(report.state_bytes)} of state" if report.state_bytes else "the arena"
+    )
+
+
+def _flash(report: Figures) -> str:
+    weights = sum(layer.weight_bytes for layer in report.layers)
+    known = 0 < weights <= (report.flash_bytes or 0)
+    return f"{size(weights)} of it weights and tables" if known else ""
+
+
+def sram_peak(report: Figures) -> str:
+    """Where the most SRAM is in use, and why the total differs from that."""
+    peak = max(report.layers, key=lambda layer: layer.sram_bytes, default=Layer())
+    if not (peak.sram_bytes and report.sram_bytes):
+        return ""
+    state = 0 if report.dram_bytes else report.state_bytes
+    rest = report.sram_bytes - peak.sram_bytes - state
+    text = f"SRAM peaks at {size(peak.sram_bytes)} in {layer_name(peak)}"
+    text += f" ({peak.module_type})." if peak.module_type else "."
+    if state:
+        text += f" State adds {size(state)}."
+    if rest > 0:
+        text += (
+            f" The total has {size(rest)} more: a tensor keeps one address for all its life, which "
+            "leaves gaps, and the ports have places too."
+        )
+    if rest < 0:
+        text += (
+            f" That is the scheduler's bound: the tensors were then packed in {size(-rest)} less."
+        )
+    return text

@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 
-from tosaic.report.figures import Figures, Layer
-from tosaic.report.reading import decibels, duration, layer_name, memories, size, worst_first
+from tosaic.report import reading
+from tosaic.report.figures import Figures
+from tosaic.report.reading import decibels, duration, layer_name
 
-LAYERS_SHOWN = 5
+_NOTABLE_SHARE = 0.05
 
 
 def as_text(report: Figures) -> str:
+    title = ", ".join(reading.system(report))
     sections = (
-        [f"{report.target}, {report.precision}", *_columns(list(_totals(report)))],
-        _worst_layers(report),
+        [f"{report.model} for {title}" if report.model else title, *columns(list(_totals(report)))],
+        _methods(report),
+        _slowest_layers(report),
+        _accuracy(report),
         [f"note: {note}" for note in report.notes],
         [f"warning: {warning}" for warning in report.warnings],
     )
@@ -21,33 +25,65 @@ def as_text(report: Figures) -> str:
 def _totals(report: Figures) -> Iterator[tuple[str, str, str]]:
     if report.cycles is not None:
         yield "Cycles", f"{report.cycles:,}", "Vela's estimate"
-    if report.seconds is not None:
-        yield "Time", duration(report.seconds), "at the system's clock"
+    if report.stream_cycles is not None:
+        yield "", f"{report.stream_cycles:,}", "the timing model's, for the stream that ships"
     if report.macs is not None:
         yield "MACs", f"{report.macs:,}", ""
-    for memory in memories(report):
-        yield memory.name, size(memory.used), memory.remark
+    for total in reading.totals(report):
+        remark = "; ".join(filter(None, (total.parts, total.remark)))
+        yield total.name, total.spell(total.used), remark
     for name, ratio in report.sqnr_db.items():
-        yield "SQNR", decibels(ratio), f"of {name}, against the float model"
+        remark = f"of {name} {reading.samples(report)}".rstrip()
+        if (worst := report.worst_sqnr_db.get(name, ratio)) < ratio:
+            remark += f"; {decibels(worst)} on the worst"
+        yield "SQNR", decibels(ratio), remark
     if report.host_ops:
         yield "On the CPU", str(len(report.host_ops)), ", ".join(dict.fromkeys(report.host_ops))
+    if report.verified:
+        yield "Verified", "yes", "the command stream agrees with the TOSA graph on an emulator"
 
 
-def _worst_layers(report: Figures) -> list[str]:
-    ranked = (report.layers[index] for index in worst_first(report.layers))
-    worst = [layer for layer in ranked if layer.error_share or layer.cycles]
-    if not worst:
+def _methods(report: Figures) -> list[str]:
+    rows = [
+        (name, f"{x.cycles:,} cycles", duration(x.seconds), "")
+        for name, x in report.by_method.items()
+        if x.cycles is not None and x.seconds is not None
+    ]
+    return ["Methods", *columns(rows)] if rows else []
+
+
+def _slowest_layers(report: Figures) -> list[str]:
+    ranked = [(report.layers[index], share) for index, share in reading.slowest(report.layers)]
+    if not ranked:
         return []
+    rows = [
+        (f"{layer_name(x)} {x.module_type}", f"{x.cycles:,} cycles", f"{share:.0%}", x.bound)
+        for x, share in ranked
+    ]
+    first = ranked[0][0]
+    advice = [f"  {layer_name(first)}: {first.speed_advice}"] * bool(first.speed_advice)
+    peak = reading.sram_peak(report)
+    return [
+        "Slowest layers, and what bounds them",
+        *columns(rows),
+        *advice,
+        *[f"  {peak}"] * bool(peak),
+    ]
 
-    def cells(layer: Layer) -> tuple[str, ...]:
-        error = [f"{layer.error_share:.0%} of the error"] if worst[0].error_share else []
-        cycles = [f"{layer.cycles:,} cycles"] if report.cycles is not None else []
-        return layer_name(layer), *error, *cycles, layer.advice
 
-    return ["Worst layers", *_columns([cells(layer) for layer in worst[:LAYERS_SHOWN]])]
+def _accuracy(report: Figures) -> list[str]:
+    ranked = (report.layers[i] for i in reading.worst_first(report.layers)[: reading.RANKED])
+    rows = [
+        (f"{layer_name(x)} {x.module_type}", f"{x.error_share:.0%} of the error", x.precision)
+        for x in ranked
+        if x.error_share >= _NOTABLE_SHARE
+    ]
+    advice = [f"  Compile with {report.snippet}, or {report.snippet_flags}"] * bool(report.snippet)
+    advice += [f"  {report.advice}"] * bool(report.advice)
+    return ["Accuracy", *columns(rows), *advice] if rows or advice else []
 
 
-def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
+def columns(rows: Sequence[Sequence[str]]) -> list[str]:
     """Aligns rows that each hold a label, some figures and a remark."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [

@@ -25,7 +25,8 @@ function sortBy(heading) {
 function applyFilter() {
   const wanted = filter.value.trim().toLowerCase();
   for (const row of rows) {
-    row.hidden = !row.querySelector(".module").textContent.toLowerCase().includes(wanted);
+    const cells = [...row.querySelectorAll(".searched")];
+    row.hidden = !cells.some((cell) => cell.textContent.toLowerCase().includes(wanted));
   }
   const shown = rows.filter((row) => !row.hidden).length;
   document.getElementById("count").textContent = wanted ? `${shown} of ${rows.length}` : shown;
@@ -38,10 +39,41 @@ function reveal(index) {
   const chosen = document.getElementById(`layer-${index}`);
   rows.forEach((row) => row.classList.toggle("chosen", row === chosen));
   chosen.scrollIntoView({ block: "center" });
+  chosen.focus({ preventScroll: true });
+}
+
+// A plot is one stop for the Tab key, and the arrow keys move along its bars.
+function onBarKey(event) {
+  const bar = event.target;
+  const next = {
+    ArrowLeft: bar.previousElementSibling,
+    ArrowRight: bar.nextElementSibling,
+    Home: bar.parentNode.firstElementChild,
+    End: bar.parentNode.lastElementChild,
+  }[event.key];
+  if (next) {
+    [bar.tabIndex, next.tabIndex] = [-1, 0];
+    next.focus();
+  } else if (event.key === "Enter" || event.key === " ") {
+    reveal(bar.dataset.layer);
+  } else {
+    return;
+  }
+  event.preventDefault();
+}
+
+function nameBar(event) {
+  const bar = event.target.closest("g");
+  if (bar) bar.closest("figure").querySelector("output").value = bar.textContent;
 }
 
 headings.forEach((heading) => heading.addEventListener("click", () => sortBy(heading)));
 filter?.addEventListener("input", applyFilter);
 for (const mark of document.querySelectorAll("[data-layer]")) {
   mark.addEventListener("click", () => reveal(mark.dataset.layer));
+}
+for (const bar of document.querySelectorAll(".bars g")) {
+  bar.addEventListener("keydown", onBarKey);
+  bar.addEventListener("focus", nameBar);
+  bar.addEventListener("pointerenter", nameBar);
 }

@@ -22,6 +22,7 @@ _SHORT_CYCLES = 500
 """In Vela's estimate, a convolution of one pixel and a few channels takes 175 to 540 cycles."""
 _FEW_PIXELS = 8
 """With fewer to apply each weight to, the multipliers wait for the weight decoder."""
+_INT4_LIMIT = 8
 _FEW_BYTES = 128
 """A sum that is lowered to a convolution has weights too: 32 to 112 bytes of encoded ones."""
 
@@ -99,7 +100,8 @@ def _bound(layer: NpuLayer, node: Node, origin: Origin, target: EthosU) -> tuple
     """What sets an operation's time, and what to change."""
     memory = {"": "", "Sram": "SRAM", "Dram": "DRAM"}.get(layer.memory, "flash")
     fewer = "Give it fewer weights"
-    if origin.module:
+    weights = node.inputs[1].value if isinstance(node.op, _Convolution) else None
+    if origin.module and weights is not None and weights.int().abs().max() > _INT4_LIMIT:
         fewer += f', or 4-bit ones with overrides={{"{origin.module}": "int4"}}'
     if origin is not node.origin:
         advice = 'It is reordered to put channels last. layout="channels_last" takes images so.'
