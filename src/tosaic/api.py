@@ -8,12 +8,14 @@ from typing import Any
 import torch
 
 from tosaic.choices import choose
+from tosaic.compatibility import following_recipe
 from tosaic.compiled import Program
 from tosaic.driver import compile_imported
 from tosaic.driver.joined_outputs import split_joined_outputs
 from tosaic.driver.obstacles import find_obstacles
 from tosaic.driver.options import Options, byte_count, precision_for, seconds
 from tosaic.driver.samples import seen_samples
+from tosaic.driver.selection import recipe_format
 from tosaic.errors import InvalidInput, Obstacle, Unsupported
 from tosaic.fallback import compile_split, is_whole
 from tosaic.importers.loading import Arguments, Model, import_model
@@ -111,7 +113,8 @@ def compile(
         dump=dump,
     )
     may_split = fallback is not None and choose("fallback", fallback, ["cpu"])
-    with shown(progress), torch.autocast("cpu", enabled=False):
+    no_autocast = torch.autocast("cpu", enabled=False)
+    with shown(progress), no_autocast, following_recipe(recipe_format(options)):
         imported = import_model(model, example_inputs, methods)
         calibration = seen_samples(model) if calibration is None else calibration
         if precision is None and not resolved.floating and arrives_as_int16(imported.module):

@@ -36,6 +36,7 @@ class Boundary:
         values = [
             x.to(node.dtype.storage) for x, node in zip(call.inputs, graph.inputs, strict=False)
         ]
+        values = [x.float() if requests.holds_samples(i) else x for i, x in enumerate(values)]
         for i, feed in requests.feeds.items():
             values[i] = (feed.levels(call.inputs[i]) - requests.zero_level(i)).float()
         return Call(call.function, list(map(to_device, values, orders)))

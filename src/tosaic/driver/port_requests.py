@@ -7,6 +7,7 @@ import torch
 
 from tosaic import ops
 from tosaic.choices import choose
+from tosaic.compatibility import as_first_release
 from tosaic.driver.options import Options
 from tosaic.errors import InvalidInput
 from tosaic.importers import Imported, Interface, Tensorlike
@@ -48,6 +49,9 @@ class PortRequests:
         sides, target = (interface.inputs, interface.outputs), options.target
         if not target.floating:
             ports = {x.name: _as_stored(x.stored) for s in sides for x in s if x.stored} | {**ports}
+        if not (target.floating or as_first_release()):
+            pcm = (x.name for x in interface.inputs if x.torch_dtype is torch.int16)
+            ports = dict.fromkeys(pcm, PortType("int16")) | {**ports}
         ports = {x.name: ports[x.name] for side in sides for x in side if x.name in ports}
         feeds = {
             i: Feed(camera, x.name, x.shape, x.torch_dtype)
@@ -79,6 +83,11 @@ class PortRequests:
         """The graph takes a frame as its levels less this one."""
         return self.inputs[index].zero_point - self.feeds[index].black
 
+    def holds_samples(self, index: int) -> bool:
+        """Whether the graph takes an input as reals even if it is whole, as it is in 16-bit PCM."""
+        request = self.inputs.get(index)
+        return bool(request and request.dtype == "int16" and not as_first_release())
+
     def constrained(self, graph: Graph, fine: bool) -> Graph:
         """The float graph, reading frames, with constraints that give the quantiser each type.
 
@@ -94,11 +103,16 @@ class PortRequests:
                 with located(_first_use(graph, x)), high_precision(fine):
                     real = inputs[i] if self.floating else _constrain(inputs[i], request)
                     entries[x] = ops.cast(_normalized(real, feed, self.zero_level(i)), x.dtype)
+            elif x.dtype is DType.INT32 and self.holds_samples(i):
+                assert isinstance(x.op, Input)
+                inputs[i] = Input(x.op.name, TensorType(x.shape, DType.FLOAT32))()
+                with located(_first_use(graph, x)):
+                    entries[x] = ops.cast(_constrain(inputs[i], request), x.dtype)
             else:
                 entries[x] = _constrain(x, request)
 
         def visit(node: Node, operands: tuple[Node, ...]) -> Node:
-            # Pixels are whole, so a uint8 model may move them and cast them as reals.
+            # Pixels and samples are whole, so a model may move them and cast them as reals.
             frame = [x.inputs[0] for x in operands if x in whole]
             if frame and (node.op == ops.Cast(DType.FLOAT32)):
                 return frame[0]

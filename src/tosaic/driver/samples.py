@@ -174,7 +174,7 @@ def _checked(value: Any, slot: Tensorlike, number: int, feed: Feed | None) -> Te
             f"{where} has shape {list(x.shape)}, and the model takes {list(slot.shape)}",
             "give each sample the shapes of the example inputs",
         )
-    if not x.float().isfinite().all():
+    if x.isnan().any() or (x == torch.inf).any():  # A mask may hold −inf.
         raise InvalidInput(f"{where} holds NaN or infinity", "drop that sample, or mend its values")
     if not slot.torch_dtype.is_floating_point and (x.int() != x.long()).any():
         raise InvalidInput(f"{where} holds an integer past 32 bits", "subtract an offset first")

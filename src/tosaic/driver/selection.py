@@ -91,6 +91,10 @@ def _clips_unseen_samples(candidate: Planned) -> bool:
     )
 
 
+def recipe_format(options: Options) -> int | None:
+    return _read_recipe(Path(options.recipe), options).format if options.recipe else None
+
+
 def _read_recipe(path: Path, options: Options) -> Recipe:
     path = path / "recipe.json" if path.is_dir() else path
     try:

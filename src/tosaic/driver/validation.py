@@ -172,4 +172,4 @@ def _energies(expected: Tensor, actual: Tensor) -> tuple[float, float]:
 def _decibels(signal: float, noise: float) -> float:
     if noise in (0, math.inf):
         return -math.inf if noise else math.inf
-    return 10 * math.log10((signal + 1e-30) / noise)
+    return 10 * math.log10((signal + 1e-300) / noise)

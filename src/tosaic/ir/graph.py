@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tosaic.ir.origin import Origin, current_origin, located
+from tosaic.ir.origin import Origin, current_origin, located, unsupported
 from tosaic.ir.precision import Precision, at_precision, current_precision
 from tosaic.ir.types import DType, Shape, TensorType
 
@@ -107,6 +107,10 @@ class Const(Op):
 
 
 def constant(value: Tensor | float | Sequence[float], dtype: DType = DType.FLOAT32) -> Node:
+    if dtype is DType.INT32 and isinstance(value, int | float) and not abs(value + 0.5) < 2**31:
+        raise unsupported(f"the integer {value} does not fit 32 bits", "use smaller integers")
+    if dtype is DType.FLOAT32 and isinstance(value, int):
+        value = float(value)  # PyTorch takes none past 64 bits.
     return Const(torch.as_tensor(value, dtype=dtype.storage), dtype)()
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tosaic import tosa
 from tosaic.ir import DType, Node, Quant, TensorType, constant
+from tosaic.ops import wide_range
 from tosaic.ops.lowering import Lowering, at_16_bits, convert, filled, scaled
 from tosaic.ops.movement import with_rank
 from tosaic.ops.op import Pointwise
@@ -50,6 +51,8 @@ class Add(Pointwise):
 
     def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
         x, y = (scaled(x, abs(w)) for x, w in zip(b.operands(*inputs), self.weights, strict=True))
+        if wide_range.is_wide(out) and out.scale != 1:  # Integers must not saturate.
+            return wide_range.add(x, y, out)
         return convert(aligned(b, x, y, "ADD" if self.weights[1] > 0 else "SUB"), out)
 
 
@@ -62,6 +65,11 @@ class Mul(Pointwise):
         return x * y if self.gain == 1 else x * y * self.gain
 
     def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
+        x, y = inputs
+        if y.value is not None and y.size == 1 and x.dtype is out.dtype is DType.INT16:
+            relabelled = x.type.scale * y.value.item() * self.gain
+            if math.isclose(relabelled, out.scale):
+                return x.typed(out)
         x, y = (b.widen(x, x.type.scale) for x in equally_wide(*b.operands(*inputs)))
         unit = x.type.scale * y.type.scale * self.gain
         shift = max(round(math.log2(out.scale / unit)), 0) if out.dtype is DType.INT32 else 0
@@ -171,10 +179,9 @@ class Masked(Pointwise):
     """
 
     MARGIN = 16.0
-    HIDDEN = -3e4
 
     def evaluate(self, keep: Tensor, x: Tensor) -> Tensor:
-        return torch.where(keep, x, self.HIDDEN)
+        return torch.where(keep, x, x.detach().amin() - self.MARGIN)
 
     def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
         keep, x = b.operands(*inputs)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tosaic import tosa
 from tosaic.ir import DType, Graph, Node, Quant, TensorType, constant, evaluate, high_precision
+from tosaic.ops import wide_range
 from tosaic.ops.arithmetic import Operand, aligned, mul
 from tosaic.ops.lowering import Lowering, convert, rescale
 from tosaic.ops.op import Pointwise
@@ -48,6 +49,8 @@ class Clamp(Pointwise):
 
     def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
         low, high = out.encode(torch.tensor([self.low, self.high])).tolist()
+        if wide_range.is_wide(out):
+            return wide_range.clamp(convert(x, out), min(low, wide_range.MOST), max(high, 0))
         if not b.floating and (low, high) == (out.dtype.min, out.dtype.max):
             return convert(x, out)  # Saturation has done the work.
         return tosa.Clamp(low, high)(convert(x, out))
@@ -69,8 +72,11 @@ class Table(Pointwise):
         if x.dtype is out.dtype is DType.INT8:
             entries = self._entries(x.type, out, torch.arange(-128, 128))
             return tosa.Table()(x, constant(entries, DType.INT8)).typed(out)
-        x, fine_out = convert(x, _at_16_bits(x.type)), _at_16_bits(out)
-        knots = torch.arange(-32768, 32769, 128)
+        fine_out, knots = _at_16_bits(out), torch.arange(-32768, 32769, 128)
+        if wide_range.is_wide(x):
+            entries = _gentle(self._entries(x.type, fine_out, wide_range.stored_at(knots)))
+            return convert(_interpolate(wide_range.logarithmic_index(x), entries, fine_out), out)
+        x = convert(x, _at_16_bits(x.type))
         entries = _gentle(self._entries(x.type, fine_out, knots))
         result = _interpolate(x, entries, fine_out)
         # Near a pole, as in 1/x of a variance that varies widely, straight lines are too coarse.
@@ -84,7 +90,7 @@ class Table(Pointwise):
         return convert(result, out)
 
     def _entries(self, x: TensorType, out: TensorType, stored: Tensor) -> Tensor:
-        real = x.decode(stored)
+        real = x.decode(stored).float().double()  # A mask's 1 must be exactly 1.
         real = real > 0.5 if self.function.inputs[0].dtype is DType.BOOL else real
         return out.encode(self.evaluate(real).nan_to_num(0.0)).int()
 

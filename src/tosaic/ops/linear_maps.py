@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tosaic.ir import Const, DType, Node, TensorType
+from tosaic.ops import wide_range
 from tosaic.ops.convolution import Kernel
 from tosaic.ops.correlation import correlate
 from tosaic.ops.lowering import Lowering
@@ -59,6 +60,13 @@ class Conv(SemanticOp):
         return F.linear(x, self.weight.flatten(1), self.bias)
 
     def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        if wide_range.is_wide(x):
+            gain, unbiased = self.weight.flatten(1).sum(1).max(), replace(self, bias=0 * self.bias)
+
+            def apply(half: Node, out: TensorType, biased: bool) -> Node:
+                return (self if biased else unbiased).lower(b, out, half)
+
+            return wide_range.convolve(apply, gain.item(), x, out)
         weight, scales = self.weight, torch.ones(len(self.weight))
         if not b.floating:
             key = (self, x.dtype, x.type.scale, out.scale)

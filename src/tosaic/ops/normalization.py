@@ -36,11 +36,25 @@ class Softmax(AlongAxis):
         return div(values, mass)
 
 
+@dataclass(frozen=True)
+class LogSoftmax(AlongAxis):
+    """Like Softmax, it stays whole until masks have been recognised."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x.log_softmax(self.axis)
+
+    def expanded(self, x: Node) -> Node:
+        with high_precision():
+            shifted = sub(x, largest(x, [self.axis]))
+            log_mass = Function("LOG")(total(Function("EXP")(shifted), [self.axis]))
+        return sub(shifted, log_mass)
+
+
 def log_softmax(x: Node, axis: int) -> Node:
-    with high_precision():
-        shifted = sub(x, largest(x, [axis]))
-        log_mass = Function("LOG")(total(Function("EXP")(shifted), [axis]))
-    return sub(shifted, log_mass)
+    return LogSoftmax(axis % x.rank)(x)
 
 
 def variance(x: Node, axes: Sequence[int]) -> Node:

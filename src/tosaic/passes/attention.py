@@ -1,8 +1,11 @@
 """Softmax in context: its masks, the product that follows it in attention, and its expansion."""
 
+from tosaic.compatibility import as_first_release
 from tosaic.ir import DType, Match, Node, constant, high_precision, rewrite
 from tosaic.ops import (
     Add,
+    AlongAxis,
+    ArgMax,
     Masked,
     MatMul,
     Permute,
@@ -19,7 +22,7 @@ from tosaic.ops import (
     reshape,
     where,
 )
-from tosaic.ops.normalization import NEGLIGIBLE_LOGIT
+from tosaic.ops.normalization import NEGLIGIBLE_LOGIT, LogSoftmax
 from tosaic.passes.algebra import as_multiple
 
 _HIDING = -1e4
@@ -34,7 +37,8 @@ def _split_mask(x: Node, depth: int = 8) -> tuple[Node, Node] | None:
         return constant(live, DType.BOOL), constant(x.value.where(live, 0))
     if not depth or x.dtype is not DType.FLOAT32:
         return None
-    if (multiple := as_multiple(x)) and multiple[1] <= _HIDING:  # As in (1 − mask) × lowest.
+    # Only its values show whether (1 − mask) × lowest is a mask: see quantize/masks.py.
+    if (multiple := as_multiple(x)) and multiple[1] <= _HIDING and as_first_release():
         return greater(0.5, multiple[0]), expand(constant(0.0), x.shape)
     if not (multiple and multiple[1] > 0) and not isinstance(
         x.op, Add | Where | Reshape | Permute | Take
@@ -58,9 +62,11 @@ def _split_mask(x: Node, depth: int = 8) -> tuple[Node, Node] | None:
     return expand(keep, x.shape), x.op(*values)
 
 
-@rewrite(Softmax, ReduceMax)
-def recognise_mask(m: Match[Softmax | ReduceMax]) -> Node | None:
-    """Takes −inf and its stand-ins out of the arithmetic, where they would ruin every scale."""
+@rewrite(Softmax, LogSoftmax, ReduceMax, ArgMax)
+def recognise_mask(m: Match[AlongAxis | ReduceMax]) -> Node | None:
+    """Takes constants such as −inf out of the arithmetic, where they would ruin every scale."""
+    if isinstance(m.op, ArgMax) and as_first_release():
+        return None
     split = _split_mask(m.x)
     return m.op(Masked()(*matched(*split))) if split else None
 
@@ -84,8 +90,10 @@ def normalise_after_product(m: Match[MatMul]) -> Node | None:
     return Softmax(2).normalized(product, weights)
 
 
-@rewrite(Softmax)
-def expand_softmax(m: Match[Softmax], floating: bool) -> Node:
+@rewrite(Softmax, LogSoftmax)
+def expand_softmax(m: Match[Softmax | LogSoftmax], floating: bool) -> Node:
+    if isinstance(m.op, LogSoftmax):
+        return m.op.expanded(m.x)
     with high_precision():
         weights = m.op.weights(m.x, None if floating else NEGLIGIBLE_LOGIT)
     return m.op.normalized(weights, weights)

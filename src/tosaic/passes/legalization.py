@@ -15,7 +15,6 @@ from tosaic.ir import (
     constant,
     high_precision,
     rewrite,
-    unsupported,
 )
 from tosaic.ops import (
     ArgMax,
@@ -76,12 +75,14 @@ def select_by_arithmetic(m: Match[Where]) -> Node:
         return maximum(minimum(condition, yes), minimum(logical_not(condition), no))
     terms, same = [], Constraint()  # On one scale, a value that is kept is not rounded again.
     for truth, x in ((condition, yes), (logical_not(condition), no)):
-        if x.value is not None and not x.value.isfinite().all():
-            raise unsupported(
-                "this puts an infinity into a tensor, and integers cannot hold one",
-                "use a finite value just outside the range of the data",
-            )
-        terms.append(mul(cast(truth, x.dtype), x))
+        factor = cast(truth, x.dtype)
+        if x.value is None or not (infinite := x.value.isinf()).any():
+            terms.append(mul(factor, x))
+            continue
+        # 0 × ∞ is no number, but log 0 is −∞, and a table of it saturates.
+        signs = constant((-x.value.sign()).where(infinite, 1))
+        term = mul(Function("LOG")(sub(1, mul(factor, constant(infinite)))), signs)
+        terms.append(add(term, mul(factor, constant(x.value.where(~infinite, 0)))))
     return same(add(*map(same, terms))) if m.node.dtype is DType.FLOAT32 else add(*terms)
 
 

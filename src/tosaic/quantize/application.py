@@ -21,6 +21,7 @@ from tosaic.ops import (
     preserves_scale,
 )
 from tosaic.quantize.channels import FIXED, find_channels
+from tosaic.quantize.dynamic_range import sums_of_squares
 from tosaic.quantize.groups import is_real, real_operands
 from tosaic.quantize.recipe import Recipe, Weights, names, same_bias, same_weights
 from tosaic.quantize.sensitivity import along_inputs, convolutions
@@ -58,6 +59,7 @@ def apply(module: Module, recipe: Recipe) -> Applied:
         )
         for conv, (node, *_) in uses.items()
     }
+    squares = {node for chain in sums_of_squares(graph).values() for node in chain}
     types: dict[Node, TensorType] = {}
     nodes: dict[Node, Node] = {}
 
@@ -75,7 +77,7 @@ def apply(module: Module, recipe: Recipe) -> Applied:
         stored, shift = _storable(types[node])
         if not _may_shift(node, shift, [_storable(types[x])[1] for x in operands]):
             raise _mismatch(f"it gives {name[node]} a zero point that the operator cannot have")
-        if stored.dtype is DType.INT32 and not is_only_summed(node, graph):
+        if stored.dtype is DType.INT32 and not (node in squares or is_only_summed(node, graph)):
             raise _mismatch(f"it gives {name[node]} 32 bits")
         if isinstance(node.op, Conv) and node.op in parts:
             return _convolved(parts[node.op], inputs[0], stored.shaped(node.shape), shift)

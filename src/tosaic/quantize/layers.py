@@ -34,7 +34,7 @@ class WeightQuantizer:
         self.is_free = asked is None and self.full_noise > 0
         """Whether the compiler may choose its number of bits."""
         steps = self._rows.scales(self.bits, None) / self._rows.rms
-        self.full_rms_steps = steps.nan_to_num(0).square().mean().rsqrt().item()
+        self.full_rms_steps = steps.nan_to_num(0, 0).square().mean().rsqrt().item()
 
     def noise(self, bits: int, rms_steps: float | None) -> float:
         sensitivity = self._sensitivity

@@ -1,16 +1,18 @@
 """From statistics to a recipe."""
 
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from tosaic.ir import Node, TensorType
+from tosaic.ir import DType, Node, TensorType
 from tosaic.ops import preserves_scale
 from tosaic.quantize.allocation import Allocator, Trade
 from tosaic.quantize.channels import find_channels
 from tosaic.quantize.costs import CostModel
+from tosaic.quantize.dynamic_range import find_wide_ranges
 from tosaic.quantize.equalization import equalise
-from tosaic.quantize.groups import distinct, real_operands
+from tosaic.quantize.groups import Group, distinct, real_operands
 from tosaic.quantize.layers import WeightQuantizer
 from tosaic.quantize.overrides import overridden
 from tosaic.quantize.ranges import Ranges
@@ -20,6 +22,9 @@ from tosaic.quantize.settings import Settings
 from tosaic.quantize.statistics import Statistics
 from tosaic.quantize.tensors import Tensors
 from tosaic.quantize.widths import find_widths
+
+_RUINOUS_NOISE = 1e-2
+"""An input gets a 16-bit port if 8 bits would hold the model under 20 dB, where it is warned of."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +42,8 @@ class Plan:
     promoted_ports: int
     promotion: Trade
     weight_bits: Trade
+    promoted_inputs: tuple[Node, ...] = ()
+    """Those that 8 bits would have ruined."""
 
     @property
     def total_noise(self) -> float:
@@ -62,19 +69,35 @@ class Planner:
         self._statistics, self._costs = statistics, costs
         self._sensitivity = probe(statistics, thorough)
         self._channels = find_channels(statistics.graph)
-        self._ranges = Ranges(statistics, self._channels, cautious)
+        self._int32 = find_wide_ranges(statistics)
+        self._ranges = Ranges(statistics, self._channels, self._int32, cautious)
 
     def plan(self, settings: Settings) -> Plan:
+        plan, groups = self._plan(settings), self._statistics.groups
+        limit = max(_RUINOUS_NOISE, plan.total_noise / 2)
+        ruinous = {
+            x: groups[x]
+            for x in self._statistics.module.arguments
+            if plan.noise(x) > limit and plan.types[x].dtype is DType.INT8 and not groups[x].dtype
+        }
+        if not (ruinous and self._costs.has_int16):
+            return plan
+        plan = self._plan(settings, set(ruinous.values()))
+        wider = tuple(x for x in ruinous if plan.types[x].dtype is DType.INT16)
+        return replace(plan, promoted_inputs=wider)
+
+    def _plan(self, settings: Settings, wide_ports: Container[Group] = ()) -> Plan:
         statistics, sensitivity = self._statistics, self._sensitivity
         graph, groups = statistics.graph, distinct(statistics.groups)
         asked = overridden(graph, settings.overrides)
-        widths = find_widths(statistics, asked, settings)
+        widths = find_widths(statistics, asked, settings, self._int32, wide_ports)
         equalization = equalise(statistics, sensitivity, self._channels, widths.wide)
         tensors = Tensors(statistics, self._ranges, widths, equalization)
+        # A filter bank's weights are rounded plainly: a corrected bias would drown quiet bands.
+        banks = {node.op for node in self._int32}
+        sensed = {conv: x for conv, x in sensitivity.weights.items() if conv not in banks}
         layers = [
-            WeightQuantizer(
-                conv, uses, sensitivity.weights.get(conv), equalization, asked.get(uses[0])
-            )
+            WeightQuantizer(conv, uses, sensed.get(conv), equalization, asked.get(uses[0]))
             for conv, uses in convolutions(graph).items()
         ]
         # The rounding of an output may hide noise that matters, as behind a saturated softmax.

@@ -1,14 +1,14 @@
 """Each tensor's range: the one with the least error on samples that calibration did not see."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from tosaic.ir import DType, Node, Precision, Quant, TensorType
-from tosaic.ops import Clamp, Gather, Masked, Table, preserves_scale
+from tosaic.ops import Clamp, Conv, Gather, Masked, Table, preserves_scale
 from tosaic.quantize.channels import Channels
 from tosaic.quantize.groups import Group, is_real
 from tosaic.quantize.statistics import Statistics
@@ -30,14 +30,18 @@ Its error would ask for any amount of clipping, so at least this share of the ra
 """
 _FLOOR_HEADROOM = 1.25
 """Where a floor must hold on every sample, 8-bit ranges are this much wider than is best."""
-_KNOTS = 513
+_FEWEST_FOR_A_DEVIATION = 32
+"""With so many samples, a standard deviation is known to about an eighth."""
+_KNOTS, _KNOT_SPACING = 513, 128
 _HEADROOM = 2.0
 """At 16 bits, a bit is better spent on values larger than any seen."""
 
 
 class Ranges:
-    def __init__(self, statistics: Statistics, channels: Channels, cautious: bool) -> None:
-        self._channels = channels
+    def __init__(
+        self, statistics: Statistics, channels: Channels, int32: Container[Node], cautious: bool
+    ) -> None:
+        self._channels, self._int32, self._mask_bounds = channels, int32, statistics.masks
         self._room = (1 + 0.5 / statistics.count**2) * (_FLOOR_HEADROOM if cautious else 1)
         self._graph, self._observers = statistics.graph, statistics.observers
         self._groups = statistics.groups
@@ -62,10 +66,11 @@ class Ranges:
         if equalization.keys().isdisjoint(exits) and (lattice := self._lattice(tuple(exits))):
             seen = _hull([(0.0, 0.0), *(self._observers[node].range for node in exits)])
             for bounds in (_hull([seen, (low, high)]), seen):
-                slack = (
-                    1 + 0.1 / dtype.max
-                )  # For `_rounded_scale`; the far end is still within a step.
+                # For `_rounded_scale`; the far end is still within a step.
+                slack = 1 + 0.1 / dtype.max
                 if parts := math.floor(lattice / covering(bounds, dtype).scale * slack):
+                    if dtype is DType.INT16 and parts > _KNOT_SPACING:  # Tables are exact there.
+                        parts -= parts % _KNOT_SPACING
                     return _starting_at(bounds[0], lattice / parts, dtype)
         if off_zero and dtype is DType.INT8 and 1e-3 < (high - low) / (max(high, -low) or 1) < 0.7:
             return _starting_at(low, _rounded_scale((high - low) / 255), dtype)
@@ -121,6 +126,11 @@ class Ranges:
                 end = max(end, _LEAST_KEPT * top[0].item())
             if best < _TAIL:
                 end = max(end, _extrapolated(top, rounding * width))
+                # Nothing after an output dilutes its clipping, so its tail gets a second model.
+                if node in self._outputs and not isinstance(self._groups[node].sources[0].op, Conv):
+                    end = max(end, _extrapolated_exponentially(top, rounding * width))
+                elif observer.moments is not None and highs is observer.highs:
+                    end = _by_elements(observer.moments, sign, centre, end, rounding * width)
             ends.append(centre + sign * max(end, 0.0) * self._room)
         return ends[0], ends[1]
 
@@ -135,6 +145,8 @@ class Ranges:
             if isinstance(node.op, Masked):
                 low, high = self._padded(node.inputs[1])
                 yield low - Masked.MARGIN, high
+            elif node in self._mask_bounds:  # Clipping would weaken it.
+                yield _hull(self._observers[x].range for x in group.exits)
             elif isinstance(node.op, Gather) and node.inputs[0].value is not None:
                 yield self._possible[node]  # Calibration meets few of an embedding's rows.
 
@@ -164,7 +176,7 @@ class Ranges:
     def _pole_bound(self, table: Node) -> Range:
         """Near a pole at zero, a table is no use past what it gives for one step of 16 bits."""
         source = table.inputs[0]
-        if source not in self._observers:
+        if source not in self._observers or source in self._int32:
             return EVERYTHING
         low, high = self._padded(source)
         x = torch.tensor([high, low]) / DType.INT16.max
@@ -239,6 +251,27 @@ def _extrapolated(top: Tensor, budget: float) -> float:
         return 0.0
     excess = count * decay / (2 * math.sqrt(squares[0]))
     return math.sqrt(max(squares[-1] + decay * math.log(excess / budget), 0.0))
+
+
+def _extrapolated_exponentially(top: Tensor, budget: float) -> float:
+    """Likewise, for a tail that is heavier than a Gaussian's, as that of a mixture is."""
+    count = min(_TAIL, len(top) // 2)
+    decay = (top[:count] - top[count]).mean().item() if count else 0.0
+    if decay <= 0 or budget <= 0:
+        return 0.0
+    return top[count].item() + decay * math.log(count * decay / budget)
+
+
+def _by_elements(moments: Tensor, sign: int, centre: float, least: float, budget: float) -> float:
+    """Likewise, with a Gaussian for each element, which suits a layer's sums of many terms."""
+    count, total, squares = moments.double()
+    if count[0] < _FEWEST_FOR_A_DEVIATION or least <= 0:
+        return least
+    deviation = (squares / count - (total / count).square()).clamp(min=1e-60).sqrt()
+    ends = least * torch.linspace(1, 2, 33)[:, None]
+    z = (ends - sign * (total / count - centre)) / deviation
+    excess = torch.exp(-z.square() / 2) / math.sqrt(2 * math.pi) - z * torch.special.ndtr(-z)
+    return ends[int(((count * deviation * excess).sum(1)[:-1] > budget).sum())].item()
 
 
 def covering(bounds: Range, dtype: DType) -> TensorType:

@@ -88,7 +88,7 @@ class _Probes:
         }
         self._originals: dict[Node, Node] = {}
         self._graph = rebuild(graph, self._differentiable)
-        self._roots = _roots(statistics)
+        self._roots, self._masks = _roots(statistics), statistics.masks
         self._tabled = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Table)}
         sources = [node for group in distinct(statistics.groups) for node in group.sources]
         self._squares = {node: torch.zeros(node.shape[-1:] or 1) for node in sources}
@@ -111,6 +111,8 @@ class _Probes:
             node = self._originals[twin]
             if value.is_inference():
                 value = value.clone()
+            if bound := self._masks.get(node):
+                value = value.clamp(-bound, bound)
             if is_real(node):
                 value = values[node] = value if value.requires_grad else _leaf(value)
                 if node in self._tabled:  # A pole's gradient must not spread.

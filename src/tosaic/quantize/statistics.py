@@ -1,5 +1,6 @@
 """One streamed pass over the samples, in memory that does not grow with their number."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor
 
 from tosaic.errors import InvalidInput
-from tosaic.ir import Graph, Input, Module, Node, evaluate
+from tosaic.ir import Graph, Input, Module, Node
 from tosaic.ops import Clamp, Concat, Constraint
 from tosaic.quantize.groups import Group, distinct, find_groups, real_operands
+from tosaic.quantize.masks import Masks
 from tosaic.quantize.thinning import Thinned
 
 _KEPT_SAMPLES = 64
@@ -20,6 +22,7 @@ _TAIL_VALUES = 1 << 15
 _BATCH_VALUES = 1 << 14
 """Small tensors wait until there are this many values, since each reduction has a fixed cost."""
 _SUBSAMPLE = 509
+_SMALL = 1 << 12
 _RESTARTS = 32
 """So many calls are also run from the initial state, since a start is unlike the rest."""
 
@@ -31,7 +34,7 @@ class Observer:
     values that decide a range seldom meet in one bin, so the bins hold the tails almost exactly.
     """
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, is_output: bool = False) -> None:
         self.depth = node.shape[-1] if node.shape else 1
         self.rows = 0
         self.total = torch.zeros(self.depth)
@@ -39,11 +42,15 @@ class Observer:
         self.highs = self.lows = torch.empty(0, self.depth)
         self.subsample = torch.empty(0)
         """A few ordinary values."""
+        self.moments = torch.zeros(3, node.size) if is_output and node.size <= _SMALL else None
+        """For each element of a small output: its count, its sum and the sum of its squares."""
         self._bins = min(max(_TAIL_VALUES // self.depth, 16), 1024)
         self._waiting: list[Tensor] = []
         self._range: tuple[float, float] | None = None
 
     def add(self, value: Tensor) -> None:
+        if self.moments is not None:
+            self.moments += value.flatten() ** torch.arange(3)[:, None]
         self._waiting.append(value)
         if len(self._waiting) * value.numel() >= _BATCH_VALUES:
             self.flush()
@@ -53,11 +60,15 @@ class Observer:
             return
         x = torch.stack(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
         x, bins = x.reshape(-1, self.depth).contiguous(), len(self._waiting) * self._bins // 16
+        energy = torch.dot(x.flatten(), x.flatten()).item()
+        if energy == math.inf:  # An infinity sets no range: it saturates.
+            x = x.nan_to_num(math.nan, 0, 0)
+            energy = x.double().square().sum().item()
         if not self.rows:
             self.subsample = x.flatten()[:: x.numel() // _SUBSAMPLE | 1].clone()
         self._range = None
         self._waiting, self.rows, self.total = [], self.rows + len(x), self.total + x.sum(0)
-        self.energy += torch.dot(x.flatten(), x.flatten()).item()
+        self.energy += energy
         self.highs, self.lows = (
             _binned(torch.cat([_binned(x, bins, pick), kept]), self._bins, pick)
             for kept, pick in ((self.highs, torch.amax), (self.lows, torch.amin))
@@ -67,6 +78,10 @@ class Observer:
     def range(self) -> tuple[float, float]:
         self._range = self._range or (self.lows.min().item(), self.highs.max().item())
         return self._range
+
+    @property
+    def mean(self) -> float:
+        return self.total.sum().item() / (self.rows * self.depth)
 
     @property
     def power(self) -> float:
@@ -92,6 +107,8 @@ class Statistics:
     """The calls that the least used function had."""
     samples: dict[str, list[Sequence[Tensor]]]
     """For each function, its inputs from all through the stream, with the state that they met."""
+    masks: dict[Node, float]
+    """The tensors that are masks, each with the size at which it still hides all it should."""
 
     @property
     def graph(self) -> Graph:
@@ -111,7 +128,9 @@ class Calibrator:
         self._module, self._groups = module, find_groups(module)
         self._exits = {node for group in distinct(self._groups) for node in group.exits}
         watched = self._exits | {x for node in self._groups for x in _also_watched(node)}
-        self._observers = {node: Observer(node) for node in module.graph.nodes if node in watched}
+        outputs = set(module.results)
+        self._observers = {x: Observer(x, x in outputs) for x in module.graph.nodes if x in watched}
+        self._masks = {name: Masks(graph) for name, graph in module.functions.items()}
         self._counts: Counter[str] = Counter()
         self._kept: dict[str, Thinned[Sequence[Tensor]]] = {
             name: Thinned(sample_capacity(graph.inputs)) for name, graph in module.functions.items()
@@ -123,12 +142,12 @@ class Calibrator:
         graph, initial = self._module.functions[function], self._module.state
         self._counts[function] += 1
         self._kept[function].add(inputs)
-        carried = set(graph.reads) & set(graph.writes)
+        masks, carried = self._masks[function], set(graph.reads) & set(graph.writes)
         if carried and 1 < self._counts[function] <= _RESTARTS:
             state = zip(graph.reads, inputs[len(graph.arguments) :], strict=True)
             fresh = [initial[slot] if slot in carried else x for slot, x in state]
-            evaluate(graph, [*inputs[: len(graph.arguments)], *fresh], self._watch)
-        return evaluate(graph, inputs, self._watch)
+            masks.evaluate([*inputs[: len(graph.arguments)], *fresh], self._watch)
+        return masks.evaluate(inputs, self._watch)
 
     def statistics(self) -> Statistics:
         """Of all the calls so far. Later ones change its observers too."""
@@ -139,12 +158,13 @@ class Calibrator:
             observer.flush()
             if node in self._exits and not all(abs(end) < 1e30 for end in observer.range):
                 raise InvalidInput(
-                    f"{node.origin} gives NaN or infinity on the calibration data",
+                    f"{node.origin} gives NaN, or values past 1e30, on the calibration data",
                     "check that the samples are prepared as the model expects",
                 )
         samples = {name: list(kept.items) for name, kept in self._kept.items()}
         count = min(self._counts.values())
-        return Statistics(self._module, self._groups, self._observers, count, samples)
+        masks = {node: x for each in self._masks.values() for node, x in each.bounds.items()}
+        return Statistics(self._module, self._groups, self._observers, count, samples, masks)
 
     def _watch(self, node: Node, value: Tensor) -> Tensor:
         if node in self._observers:

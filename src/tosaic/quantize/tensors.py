@@ -7,6 +7,7 @@ from torch import Tensor
 from tosaic.ir import DType, Node, Quant, TensorType
 from tosaic.ops import Mul
 from tosaic.quantize.application import can_shift
+from tosaic.quantize.dynamic_range import wide_type
 from tosaic.quantize.groups import Group, distinct
 from tosaic.quantize.ranges import Ranges, covering
 from tosaic.quantize.statistics import Statistics
@@ -22,16 +23,18 @@ class Tensors:
         equalization: dict[Node, Tensor],
     ) -> None:
         self._graph, self._groups = statistics.graph, statistics.groups
-        self._ranges, self._narrow_ports, self._equalization = (
-            ranges,
-            widths.narrow_ports,
-            equalization,
-        )
+        self._ranges, self._equalization = ranges, equalization
+        self._narrow_ports = widths.narrow_ports
         self._module = statistics.module
         self._inputs, self._outputs = set(self._module.arguments), set(self._module.results)
         self.types: dict[Node, TensorType] = {}
         for group in distinct(self._groups):
             self._choose(group, DType.INT16 if group in widths.wide else DType.INT8)
+        for node in (x for x in self._graph.nodes if x in widths.int32):
+            if node in self._groups[node].sources:
+                self.types[node] = wide_type(node, self.types, statistics)
+            else:
+                self.types[node] = max((self.types[x] for x in node.inputs), key=lambda t: t.scale)
 
     def promote(self, groups: Set[Group], products: Iterable[Node]) -> None:
         for group in groups:
@@ -71,6 +74,8 @@ class Tensors:
     def _choose(self, group: Group, dtype: DType) -> None:
         if group.quant:
             chosen = TensorType((), dtype, group.quant)
+        elif dtype is DType.INT16 and (scale := self._rescaled_samples(group)):
+            chosen = TensorType((), dtype, Quant(scale))
         else:
             shifts = not group.dtype and self.is_only_output(group)
             off_zero = shifts and all(map(can_shift, group.members))
@@ -79,6 +84,15 @@ class Tensors:
         if dtype is DType.INT16 and group in self._narrow_ports:
             for node in self._inputs.intersection(group.members):
                 self.types[node] = self._ranges.choose([node], DType.INT8, {})
+
+    def _rescaled_samples(self, group: Group) -> float | None:
+        """A multiple of 16-bit values on a given scale, such as PCM / 32768, keeps their bits."""
+        match group.sources:
+            case (Node(Mul(gain), (x, by)),) if by.value is not None and by.size == 1:
+                given, factor = self._groups.get(x), by.value.item() * gain
+                if given and given.dtype is DType.INT16 and given.quant and factor > 0:
+                    return given.quant.scale * factor
+        return None
 
     def _summable(self, product: Node) -> TensorType:
         """The finest 32-bit type in which no sum of a product's elements can overflow."""

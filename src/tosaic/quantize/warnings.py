@@ -7,6 +7,7 @@ import torch
 from tosaic.ir import Input, Node
 from tosaic.ops import Concat, Constraint, Conv, Masked
 from tosaic.quantize.groups import distinct, real_operands
+from tosaic.quantize.masks import may_be_huge
 from tosaic.quantize.planning import Plan
 from tosaic.quantize.statistics import Statistics
 
@@ -17,7 +18,7 @@ _MOST_OF_A_KIND = 3
 
 
 def calibration_warnings(statistics: Statistics, plan: Plan) -> Iterator[str]:
-    for kind in (_joined, _saturated, _dead):
+    for kind in (_promoted_inputs, _joined, _saturated, _dead):
         yield from list(dict.fromkeys(kind(statistics, plan)))[:_MOST_OF_A_KIND]
 
 
@@ -25,6 +26,14 @@ def _described(node: Node) -> str:
     if isinstance(node.op, Input):
         return f"the input {node.op.name}"
     return f"{node.origin} at `{node.origin.source}`" if node.origin.source else str(node.origin)
+
+
+def _promoted_inputs(statistics: Statistics, plan: Plan) -> Iterator[str]:
+    for node in plan.promoted_inputs:
+        yield (
+            f"{_described(node)} has a 16-bit port, since 8 bits would lose most of the result; "
+            'if the firmware needs 8, pin it with tosaic.PortType("int8")'
+        )
 
 
 def _joined(statistics: Statistics, plan: Plan) -> Iterator[str]:
@@ -78,7 +87,8 @@ def _dead(statistics: Statistics, plan: Plan) -> Iterator[str]:
     for group in distinct(statistics.groups):
         source = group.sources[0]
         silent = all(statistics.observers[node].range == (0, 0) for node in group.exits)
-        if silent and isinstance(source.op, Input | Conv) and source not in state:
+        suspect = isinstance(source.op, Input | Conv) or may_be_huge(source)
+        if silent and suspect and source not in state:
             yield (
                 f"{_described(source)} was zero on every calibration sample, so its range is a "
                 "guess; calibrate on samples in which it varies"

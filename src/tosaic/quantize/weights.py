@@ -37,7 +37,9 @@ class Rows:
     def __init__(self, weight: Tensor) -> None:
         self.weight, rows = weight, weight.flatten(1)
         self.peaks = torch.maximum(rows.amax(1), -rows.amin(1))
-        self.rms = torch.linalg.vector_norm(rows, dim=1) / math.sqrt(rows.shape[1])
+        # The squares of tiny weights underflow.
+        norms = torch.linalg.vector_norm(rows, dim=1).maximum(self.peaks)
+        self.rms = norms / math.sqrt(rows.shape[1])
         self.exact = exact_scales(rows)
 
     def scales(self, bits: int, rms_steps: float | None) -> Tensor:

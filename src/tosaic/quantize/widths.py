@@ -1,6 +1,6 @@
 """Which tensors must have 16 bits, and which may."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from tosaic.ir import DType, Graph, Node, Precision
@@ -21,18 +21,32 @@ class Widths:
     """16-bit products that are only summed, and so may have 32 bits: the squares in a norm."""
     narrow_ports: frozenset[Group]
     """The groups whose ports have 8 bits, even if the rest has 16."""
+    int32: frozenset[Node]
+    """The sums of squares that must have 32 bits."""
 
 
-def find_widths(statistics: Statistics, asked: dict[Node, DType], settings: Settings) -> Widths:
+def find_widths(
+    statistics: Statistics,
+    asked: dict[Node, DType],
+    settings: Settings,
+    int32: frozenset[Node],
+    wide_ports: Container[Group] = (),
+) -> Widths:
     graph, groups = statistics.graph, statistics.groups
+    around_int32 = {groups[x] for node in int32 for x in (node, *node.inputs)}
     wide, free, narrow_ports = set(), [], set()
     for group in distinct(groups):
         users = [user for node in group.exits for user in graph.users[node]]
         requests = {asked.get(node) for node in (*group.members, *users)}
         request = next((dtype for dtype in (DType.INT16, DType.INT8) if dtype in requests), None)
-        dtype = group.dtype or request or settings.precision
-        inside = users and any(
-            node.precision is Precision.HIGH and not preserves_scale(node) for node in group.sources
+        usual = DType.INT16 if group in wide_ports else settings.precision
+        dtype = group.dtype or request or usual
+        inside = group in around_int32 or (
+            users
+            and any(
+                node.precision is Precision.HIGH and not preserves_scale(node)
+                for node in group.sources
+            )
         )
         masked = any(isinstance(node.op, Masked) for node in group.sources)
         kept = group.is_port and dtype is DType.INT8 and not settings.promote_ports
@@ -54,8 +68,9 @@ def find_widths(statistics: Statistics, asked: dict[Node, DType], settings: Sett
     if settings.spare_sram and settings.priority_db <= 0:
         small = max((node.size for node in groups), default=0) / _FAR_SMALLER
         optional = [gs for gs in optional if all(n.size <= small for g in gs for n in g.members)]
-    summed = [node for node in groups if groups[node] in wide and is_only_summed(node, graph)]
-    return Widths(frozenset(wide), optional, summed, frozenset(narrow_ports))
+    summed = [x for x in groups if groups[x] in wide and is_only_summed(x, graph)]
+    summed = [x for x in summed if x not in int32]
+    return Widths(frozenset(wide), optional, summed, frozenset(narrow_ports), int32)
 
 
 def is_only_summed(node: Node, graph: Graph) -> bool:

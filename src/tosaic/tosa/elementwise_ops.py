@@ -8,7 +8,15 @@ from torch import Tensor
 
 from tosaic.ir import DType, TensorType, broadcast
 from tosaic.tosa.fixed_point import apply_scale
-from tosaic.tosa.op import Stored, TosaOp, error_if, fits_zero_point, require, stored
+from tosaic.tosa.op import (
+    Stored,
+    TosaOp,
+    error_if,
+    fits_zero_point,
+    narrowed,
+    require,
+    stored,
+)
 
 _BOOL, _FLOAT, _INT32 = (DType.BOOL,), (DType.FLOAT32,), (DType.INT32,)
 _INTEGERS = (DType.INT8, DType.INT16, DType.INT32)
@@ -61,7 +69,10 @@ class Elementwise(TosaOp):
         return TensorType(broadcast(*(x.shape for x in inputs)), dtype)
 
     def evaluate(self, *inputs: Tensor) -> Tensor:
-        return FUNCTIONS[self.opcode][0](*inputs)
+        function = FUNCTIONS[self.opcode][0]
+        if self.opcode in ("ADD", "SUB") and inputs[0].dtype is torch.int32:
+            return narrowed(function(inputs[0].long(), inputs[1]))
+        return function(*inputs)
 
 
 @dataclass(frozen=True)
@@ -78,7 +89,8 @@ class Mul(TosaOp):
     def evaluate(self, a: Tensor, b: Tensor) -> Tensor:
         if a.is_floating_point():
             return a * b
-        return ((a.long() * b.long() + (1 << self.shift >> 1)) >> self.shift).int()
+        product = a.long() * b
+        return narrowed(product + (1 << self.shift - 1) >> self.shift if self.shift else product)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,9 @@ from dataclasses import field
 from enum import Enum
 from typing import Any
 
+from torch import Tensor
+
+from tosaic.errors import InvalidInput
 from tosaic.ir import DType, Op, TensorType
 
 
@@ -47,6 +50,21 @@ def error_if(op: TosaOp, broken: object, *operands: TensorType) -> None:
     """An ERROR_IF of the specification. Only Ethos-U has a back end that would notice it later."""
     if broken:
         raise TypeError(f"TOSA does not allow {op} of {', '.join(map(str, operands))}")
+
+
+def narrowed(exact: Tensor) -> Tensor:
+    """A result of 32 bits. Past them it is undefined, and only a model's own integers get there."""
+    low, high = map(int, exact.aminmax())
+    if low < DType.INT32.min or high > DType.INT32.max:
+        raise out_of_range("32-bit arithmetic, in which a dividend has 30")
+    return exact.int()
+
+
+def out_of_range(arithmetic: str) -> InvalidInput:
+    return InvalidInput(
+        f"on these inputs, one of the model's integers is too large for {arithmetic}",
+        "subtract an offset from the input first, or convert it with .float() outside the model",
+    )
 
 
 def fits_zero_point(dtype: DType, zero_point: int) -> bool:

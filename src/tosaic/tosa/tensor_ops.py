@@ -8,7 +8,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tosaic.ir import DType, TensorType, with_axis
-from tosaic.tosa.op import Stored, TosaOp, accumulator, error_if, fits_zero_point, require, stored
+from tosaic.tosa.op import (
+    Stored,
+    TosaOp,
+    accumulator,
+    error_if,
+    fits_zero_point,
+    narrowed,
+    require,
+    stored,
+)
 
 Pair = tuple[int, int]
 Edges = tuple[int, int, int, int]
@@ -161,7 +170,7 @@ class Reduce(TosaOp):
 
     def evaluate(self, x: Tensor) -> Tensor:
         result: Tensor = REDUCTIONS[self.opcode][0](x, self.axis, keepdim=True)  # type: ignore[operator]
-        return result.to(x.dtype)
+        return narrowed(result) if x.dtype is torch.int32 else result
 
 
 @dataclass(frozen=True)
