@@ -217,7 +217,6 @@ def test_dynamic_shapes_need_example_inputs():
         (lambda x: x * x.max().item(), "depends on the data"),
         (lambda x: x + 1 if x.sum() > 0 else x, "depends on the data"),
         (lambda x: x + torch.randn_like(x), "random numbers"),
-        (lambda x: torch.fft.rfft(x).abs(), "complex numbers"),
         (lambda x: torch.vmap(torch.sum)(x), "_functorch"),
         (lambda x: x.digamma(), "aten.digamma"),
         (lambda x: x.to(torch.uint8) + 200, "wraps around"),

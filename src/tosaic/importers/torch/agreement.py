@@ -20,6 +20,7 @@ from tosaic.errors import Obstacle, TosaicWarning, Unsupported
 from tosaic.importers.torch import eager
 from tosaic.importers.torch.eager import Recording, Results
 from tosaic.importers.torch.origins import is_library
+from tosaic.importers.torch.traced import as_reals
 from tosaic.importers.torch.training import warn_of_training_mode
 from tosaic.ir import Call, Instance, Module, Node, Origin, evaluate
 
@@ -156,7 +157,8 @@ def _run(module: Module, calls: Sequence[Call], noise: float = 0) -> list[Result
     def execute(name: str, inputs: Sequence[Tensor]) -> Results:
         graph = module.functions[name]
         stored = [
-            x.to("cpu", port.dtype.storage) for port, x in zip(graph.inputs, inputs, strict=True)
+            as_reals(x).to("cpu", port.dtype.storage)
+            for port, x in zip(graph.inputs, inputs, strict=True)
         ]
         return evaluate(graph, stored, disturb if noise else None)
 
@@ -179,6 +181,7 @@ def _first_difference(
 
 def _error(expected: Tensor, actual: Tensor) -> float:
     """Relative, in the 2-norm. Where the model itself gives no number, anything agrees."""
+    expected, actual = as_reals(expected), as_reals(actual)
     if expected.shape != actual.shape:
         return math.inf
     wanted, got = expected.cpu().double(), actual.cpu().double()

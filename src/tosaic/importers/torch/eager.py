@@ -155,7 +155,7 @@ def _with_tensors(tree: Any, tensors: Sequence[Tensor]) -> Any:
 
 def _varied(x: Tensor, generator: torch.Generator) -> Tensor:
     """Keeps signs, zeros and integers, so that a mask is still a mask and an index is in range."""
-    if not x.is_floating_point():
+    if not (x.is_floating_point() or x.is_complex()):
         return x
     factor = (1 - torch.rand(x.shape, generator=generator) / 2).to(x)
     return x * factor if x.any() else factor

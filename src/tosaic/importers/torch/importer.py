@@ -14,8 +14,9 @@ from tosaic.importers import Imported, Interface, Refused, Tensorlike, limits
 from tosaic.importers.torch.agreement import check_agreement
 from tosaic.importers.torch.interpreter import Interpreter
 from tosaic.importers.torch.stored import Stored
-from tosaic.importers.torch.traced import Content, Traced, is_static, type_of
+from tosaic.importers.torch.traced import Content, Traced, as_reals, is_static, meta_like, type_of
 from tosaic.importers.torch.tracing import TRACING
+from tosaic.importers.torch.values import stacked, unstacked
 from tosaic.ir import FORWARD, Graph, Input, Module, Node, Shape, unsupported
 from tosaic.ir.graph import in_order
 
@@ -94,7 +95,7 @@ def _module(runs: Mapping[str, _Run], initial: Mapping[str, Tensor]) -> Module:
         inputs, outputs = (*run.inputs, *reads.values()), (*run.outputs, *writes.values())
         functions[name] = Graph(inputs, outputs, tuple(reads), tuple(writes))
     state = {
-        slot: x.to(type_of(x).dtype.storage, copy=True)
+        slot: as_reals(x).to(type_of(x).dtype.storage, copy=True)
         for slot, x in initial.items()
         if slot in slots
     }
@@ -105,7 +106,7 @@ def _interface(exported: ExportedProgram, run: _Run) -> Interface:
     tensors = {i: x for i, x in enumerate(run.results) if isinstance(x, Tensor)}
     out_spec = exported.call_spec.out_spec
     outputs = tuple(
-        Tensorlike(name, tuple(x.shape), x.dtype)
+        _described(name, x)
         for name, x in zip(output_names(out_spec, list(tensors)), tensors.values(), strict=True)
     )
     literals = {i: x for i, x in enumerate(run.results) if i not in tensors}
@@ -122,7 +123,7 @@ def _run(
     stored = {slot: values[slot] for slot in slots.values()}
     held = {name: Traced(x, x) for name, x in stored.items()}
     carried = {name: _port(name, stored[name]) for name in state if name in stored}
-    held |= {name: Traced(stored[name], node) for name, node in carried.items()}
+    held |= {name: _entering(stored[name], node) for name, node in carried.items()}
     inputs: dict[Node, Tensorlike] = {}
     arguments: list[Any] = []
     placeholders = exported.graph.find_nodes(op="placeholder")
@@ -132,8 +133,8 @@ def _run(
             arguments.append(held.get(slots.get(spec.target or "", "")))
         elif isinstance(like, Tensor):
             node = _port(placeholder.name, like)
-            inputs[node] = Tensorlike(placeholder.name, node.shape, like.dtype)
-            arguments.append(Traced(like, node))
+            inputs[node] = _described(placeholder.name, like)
+            arguments.append(_entering(like, node))
         else:
             arguments.append(getattr(spec.arg, "value", like))
 
@@ -146,13 +147,15 @@ def _run(
         elif output.target in slots:
             held[slots[output.target]].write(value.read() if isinstance(value, Traced) else value)
     nodes = [
-        x.node() if isinstance(x, Traced) else x for x in results if isinstance(x, Traced | Node)
+        stacked(x.node()) if isinstance(x, Traced) else x
+        for x in results
+        if isinstance(x, Traced | Node)
     ]
     nodes += interpreter.refused_writes
     for node in nodes:
         _check_filled("an output", node.shape)
     written = {name: x.read() for name, x in held.items() if x.written}
-    writes = {name: held[name].node() for name in carried if name in written}
+    writes = {name: stacked(held[name].node()) for name in carried if name in written}
     return _Run(inputs, results, nodes, carried, writes, written)
 
 
@@ -164,7 +167,16 @@ def _port(name: str, like: Tensor) -> Node:
         )
     _check_filled(f"input {name}", tuple(like.shape))
     limits.check_tensor(like.shape)
-    return Input(name, type_of(like))()
+    return Input(name, type_of(as_reals(meta_like(like))))()
+
+
+def _entering(like: Tensor, port: Node) -> Traced:
+    return Traced(like, unstacked(port) if like.is_complex() else port)
+
+
+def _described(name: str, like: Tensor) -> Tensorlike:
+    reals = as_reals(meta_like(like))
+    return Tensorlike(name, tuple(reals.shape), reals.dtype, is_complex=like.is_complex())
 
 
 def _check_filled(what: str, shape: Shape) -> None:

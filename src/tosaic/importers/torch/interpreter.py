@@ -14,13 +14,14 @@ import torch
 from torch import Tensor, fx
 from torch._decomp import decomposition_table
 from torch._ops import HigherOrderOperator, OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
 
 from tosaic import ops
 from tosaic.errors import Obstacle, Unsupported
 from tosaic.importers import Refused, limits
-from tosaic.importers.torch import table
+from tosaic.importers.torch import control_flow, table
+from tosaic.importers.torch.aten.complex import decomposition
 from tosaic.importers.torch.calls import (
     constant_or_meta,
     invoke,
@@ -31,7 +32,6 @@ from tosaic.importers.torch.calls import (
 )
 from tosaic.importers.torch.origins import origin_of
 from tosaic.importers.torch.refusals import (
-    DATA_DEPENDENT,
     check_exact,
     check_meaning,
     is_random,
@@ -39,7 +39,7 @@ from tosaic.importers.torch.refusals import (
 )
 from tosaic.importers.torch.table import Arguments
 from tosaic.importers.torch.traced import Alias, Content, Traced, is_static, meta_like, type_of
-from tosaic.importers.torch.values import as_node
+from tosaic.importers.torch.values import joined, parts_of
 from tosaic.importers.torch.weight_scales import scale_of
 from tosaic.ir import DType, Node, TensorType, current_origin, located, unsupported
 from tosaic.ops.composites.rearrange import numbered, rearranged
@@ -59,10 +59,11 @@ class Interpreter(TorchDispatchMode):
         self.refused_writes: list[Node] = []
         """These matter even if no output reads their results."""
         self._decomposing: list[OpOverload] = []
-        self._depth = 0
+        self._depth = self._interpreted = 0
 
     def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
-        limits.check_operators(len(module.graph.nodes))
+        self._interpreted += len(module.graph.nodes)
+        limits.check_operators(self._interpreted)
         values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
         for call in module.graph.nodes:
             if call.op == "get_attr":
@@ -82,12 +83,14 @@ class Interpreter(TorchDispatchMode):
     def _unknown(self, call: fx.Node, operands: Any, obstacles: tuple[Obstacle, ...]) -> Any:
         """A bare node stands for a value that has not even a type, until one that has is met."""
         read = [x.read() if isinstance(x, Traced) else x for x in tree_leaves(operands)]
-        unknown = Refused(obstacles, _NO_TYPE)(*(x for x in read if isinstance(x, Node)))
+        unknown = Refused(obstacles, _NO_TYPE)(
+            *(y for x in read if isinstance(x, Node) for y in parts_of(x))
+        )
         target, like = call.target, call.meta.get("val")
         if isinstance(target, OpOverload) and target._schema.is_mutable:
             self.refused_writes.append(unknown)
-        if isinstance(like, Tensor) and is_static(like) and like.numel() and not like.is_complex():
-            return Traced(like, Refused((), type_of(like))(unknown))
+        if isinstance(like, Tensor) and is_static(like) and like.numel():
+            return Traced(like, _refused((), like, [unknown]))
         return unknown
 
     def _step(self, call: fx.Node, args: Any, kwargs: Any) -> Any:
@@ -107,19 +110,18 @@ class Interpreter(TorchDispatchMode):
         if name in ("wrap_with_set_grad_enabled", "wrap_with_autocast"):
             at = next(i for i, x in enumerate(args) if isinstance(x, fx.GraphModule))
             return self.run(args[at], args[at + 1 :])
-        if name != "cond":
-            raise unsupported(
-                f"{name} is control flow, which an NPU's fixed program cannot hold",
-                "write it as a Python loop of fixed length",
-            )
-        condition, yes, no, operands = args
-        if not isinstance(condition, Tensor):
-            return self.run(yes if condition else no, operands)
-        pairs = list(zip(self.run(yes, operands), self.run(no, operands), strict=True))
-        if any(Node in (type(x), type(y)) or x.shape != y.shape for x, y in pairs):
-            raise unsupported(*DATA_DEPENDENT)
-        with self:
-            return [torch.where(condition.reshape(()).bool(), x, y) for x, y in pairs]
+        if name not in control_flow.OPERATORS:
+            raise no_lowering(f"the control flow of {name}")
+
+        def body(module: fx.GraphModule) -> control_flow.Body:
+            def run(*operands: Any) -> list[Any]:
+                with _disable_current_modes():
+                    return tree_leaves(self.run(module, operands))
+
+            return run
+
+        with torch._C._AutoDispatchBelowADInplaceOrView(), self:
+            return control_flow.OPERATORS[name](*tree_map_only(fx.GraphModule, body, args))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.inplace_view in op.tags:
@@ -186,7 +188,9 @@ class Interpreter(TorchDispatchMode):
     def _compute(self, op: OpOverload, named: Arguments, like: Any) -> Any:
         """The results of an operator that writes nothing, each a tensor of its own."""
         operands = [x for x in tree_leaves(named) if isinstance(x, Traced)]
-        varying = [node for x in operands if isinstance(node := x.read(), Node)]
+        varying = [
+            y for x in operands if isinstance(node := x.read(), Node) for y in parts_of(node)
+        ]
         if reads_only_types(op):
             named = tree_map_only(
                 Traced, lambda x: torch.empty_like(meta_like(x), device="cpu"), named
@@ -209,7 +213,7 @@ class Interpreter(TorchDispatchMode):
         try:
             contents = self._contents(op, named, likes)
         except Unsupported as error:
-            contents = [Refused(error.obstacles, type_of(x))(*varying) for x in likes]
+            contents = [_refused(error.obstacles, x, varying) for x in likes]
         results = iter(Traced(x, content) for x, content in zip(likes, contents, strict=True))
         return tree_map_only(Tensor, lambda _: next(results), like)
 
@@ -225,8 +229,13 @@ class Interpreter(TorchDispatchMode):
             built = self._decomposed(custom, op, named, likes)
         else:
             nodes = tree_map_only(Traced, Traced.node, named)
-            built = table.build(op, nodes, type_of(likes[0]))
-            if built is None and name in table.REARRANGEMENTS:
+            is_complex = any(
+                isinstance(x, Tensor) and x.is_complex() for x in tree_leaves([named, likes])
+            )
+            built = table.build(op, nodes, type_of(likes[0]), is_complex)
+            if built is None and is_complex and (by_parts := decomposition(op, likes[0])):
+                built = self._decomposed(by_parts, op, named, likes)
+            if built is None and not is_complex and name in table.REARRANGEMENTS:
                 built = _rearranged(op, named, type_of(likes[0]).dtype)
             if built is None:
                 built = self._decomposed_by_pytorch(op, named, likes)
@@ -234,7 +243,7 @@ class Interpreter(TorchDispatchMode):
         check_exact(op, given, likes)
         # A builder may leave out trailing results that only training needs.
         spare = no_lowering(f"the extra results of {op}").obstacles
-        given += [Refused(spare, type_of(x))() for x in likes[len(given) :]]
+        given += [_refused(spare, x, []) for x in likes[len(given) :]]
         return [_conformed(content, x) for content, x in zip(given, likes, strict=True)]
 
     def _decomposed_by_pytorch(self, op: OpOverload, named: Arguments, likes: list[Tensor]) -> Any:
@@ -281,6 +290,11 @@ class Interpreter(TorchDispatchMode):
         return [x.read() for x in tensors]
 
 
+def _refused(obstacles: tuple[Obstacle, ...], like: Tensor, operands: Sequence[Node]) -> Node:
+    node = Refused(obstacles, type_of(like))(*operands)
+    return joined([node, node]) if like.is_complex() else node
+
+
 def _traced(x: Tensor) -> Traced:
     return x if isinstance(x, Traced) else Traced(x, x.detach())
 
@@ -306,4 +320,6 @@ def _conformed(content: Content, like: Tensor) -> Content:
     if isinstance(content, Tensor):
         values = content.reshape(like.shape).to(like.dtype)
         return torch.empty_like(meta_like(like), device="cpu").copy_(values)
-    return converted(ops.reshape(as_node(content), tuple(like.shape)), type_of(like).dtype)
+    kind = type_of(like)
+    parts = [converted(ops.reshape(x, kind.shape), kind.dtype) for x in parts_of(content)]
+    return joined(parts) if like.is_complex() else parts[0]

@@ -60,7 +60,7 @@ def no_lowering(what: str) -> Unsupported:
 def check_exact(op: OpOverload, contents: Sequence[Content], likes: Sequence[Tensor]) -> None:
     for x, like in zip(contents, likes, strict=False):
         real = isinstance(x, Node) and x.value is None and x.dtype is DType.FLOAT32
-        if real and not like.is_floating_point():
+        if real and not (like.is_floating_point() or like.is_complex()):
             raise unsupported(
                 f"{op} of integers would be computed with reals, and so would not be exact",
                 "convert its operands with .float()",

@@ -57,6 +57,11 @@ def builds(names: str) -> Callable[[Function], Function]:
     return enter
 
 
+def builds_complex(names: str) -> Callable[[Function], Function]:
+    """As `builds`, for calls with a complex operand or result."""
+    return builds(" ".join(f"complex::{name}" for name in names.split()))
+
+
 def define(entries: Mapping[str, Builder]) -> None:
     for names, builder in entries.items():
         builds(names)(builder)
@@ -94,8 +99,8 @@ def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, An
     return named | dict(zip(named, args, strict=False))
 
 
-def build(op: OpOverload, arguments: Arguments, out: TensorType) -> Built:
-    name = name_of(op)
+def build(op: OpOverload, arguments: Arguments, out: TensorType, is_complex: bool = False) -> Built:
+    name = "complex::" * is_complex + name_of(op)
     builder = BUILDERS.get(f"{name}.{op._overloadname}") or BUILDERS.get(name)
     if builder is None:
         return None

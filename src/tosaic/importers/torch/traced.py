@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from tosaic.importers.torch.values import as_node, kind_of
-from tosaic.ir import Const, DType, Node, TensorType
+from tosaic.importers.torch.values import as_node, joined, kind_of, parts_of
+from tosaic.ir import Const, DType, Node, TensorType, unsupported
 from tosaic.ops.composites.rearrange import numbered, rearranged
 
 Content = Node | Tensor
@@ -111,13 +111,28 @@ class Traced(Tensor):
         """All the writes at once, so that a loop that fills a tensor is one concatenation."""
         parts, written = zip(*self._unmerged, strict=True)
         values: list[Any] = [self._content, *written]
-        sources = None
-        if any(isinstance(x, Node) for x in values):
-            values = numbered(sources := list(map(as_node, values)))
+        nodes = list(map(as_node, values)) if any(isinstance(x, Node) for x in values) else []
+        sources = [part for x in nodes for part in parts_of(x)]
+        if sources:  # Positions stand in for the values, as reals where a view may be complex.
+            positions = iter(numbered(sources))
+            values = [[next(positions) for _ in parts_of(x)] for x in nodes]
+            if any(x.is_complex() for part in parts for x in part._lineage):
+                values = [[x.double() for x in pair] for pair in values]
+            values = [torch.complex(*pair) if len(pair) == 2 else pair[0] for pair in values]
         whole = self._laid_out(values[0])
         for part, new in zip(parts, values[1:], strict=True):
             part._within(whole).copy_(new)
-        return rearranged(sources, whole) if sources else whole
+        if not sources:
+            return whole
+        if not whole.is_complex():
+            return rearranged(sources, whole.long())
+        if whole.imag.min() < 0:
+            raise unsupported("this writes through a conjugate view", "write to the tensor itself")
+        return joined([rearranged(sources, x.long()) for x in (whole.real, whole.imag)])
+
+    @property
+    def _lineage(self) -> list["Traced"]:
+        return [self, *(self._view.source._lineage if self._view else ())]
 
     def _within(self, whole: Tensor) -> Tensor:
         return self._view.of_tensor(self._view.source._within(whole)) if self._view else whole
@@ -134,6 +149,11 @@ def is_static(x: Tensor) -> bool:
 def meta_like(x: Tensor) -> Tensor:
     """A tensor of the same shape, type and strides, with no data."""
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def as_reals(x: Tensor) -> Tensor:
+    """A tensor as a port holds it: if it is complex, with its parts along a last axis."""
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
 
 
 def type_of(x: Tensor) -> TensorType:

@@ -7,9 +7,11 @@ from typing import Literal, TypeVar
 import torch
 
 from tosaic import ops
+from tosaic.compatibility import as_first_release
 from tosaic.ir import DType, Node, constant, high_precision
 from tosaic.ops import Operand, equal, greater, greater_equal, logical_not, maximum, minimum, where
 from tosaic.ops.composites.functions import (
+    TINY,
     absolute,
     exp,
     floor,
@@ -21,12 +23,12 @@ from tosaic.ops.composites.functions import (
     sign,
     sqrt,
 )
-from tosaic.ops.composites.values import as_boolean, as_nodes, as_real, real
+from tosaic.ops.composites.values import as_boolean, as_nodes, as_real, is_number, real
 
 Scalable = TypeVar("Scalable", Node, Operand)
 Rounding = Literal["floor", "trunc"]
 
-_MAX_PRODUCTS = 8
+MAX_PRODUCTS = 8
 """Whole powers up to this are written as products."""
 
 
@@ -102,10 +104,12 @@ def power(x: Operand, exponent: Operand) -> Node:
 def fixed_power(x: Node, exponent: float) -> Node:
     if exponent == 0:
         return constant(torch.ones(x.shape), x.dtype)
+    if exponent != 1 and (squares := _under_hypot(x)):
+        return fixed_power(squares, exponent / 2)
     if exponent in (0.5, -0.5):
         return sqrt(x) if exponent > 0 else rsqrt(x)
     whole = float(exponent).is_integer()
-    if whole and (abs(exponent) <= _MAX_PRODUCTS or x.dtype is DType.INT32):
+    if whole and (abs(exponent) <= MAX_PRODUCTS or x.dtype is DType.INT32):
         return reduce(ops.mul, [x if exponent > 0 else reciprocal(real(x))] * abs(int(exponent)))
     size = ops.Pow()(*ops.matched(absolute(x), exponent))
     return ops.mul(size, sign(x)) if whole and exponent % 2 else size
@@ -138,6 +142,25 @@ def hypot(x: Node, other: Node) -> Node:
     with high_precision():
         squares = ops.add(ops.mul(x, x), ops.mul(other, other))
     return sqrt(squares)
+
+
+def _under_hypot(x: Node) -> Node | None:
+    """The sum of two squares of which `x` is the root, as the magnitude of a complex tensor is."""
+    match x:
+        case Node(ops.Mul(), (Node(ops.Add((1, 1)), terms) as total, root)):
+            squares = all(y.op == ops.Mul() and y.inputs[0] is y.inputs[1] for y in terms)
+            if squares and root.op == rsqrt and not as_first_release():
+                inner = root.inputs[0]
+                tiny = inner.op == ops.Add() and is_number(inner.inputs[1], TINY)
+                return total if tiny and inner.inputs[0] is total else None
+    return None
+
+
+def product(x: Node, other: Operand) -> Node:
+    """For booleans, `and`."""
+    if x.dtype is DType.BOOL:
+        return minimum(x, other)
+    return (x is other and _under_hypot(x)) or ops.mul(x, other)
 
 
 def is_nan(x: Node) -> Node:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from tosaic import ops
@@ -60,3 +61,9 @@ def as_real(x: Operand) -> Node:
 
 def as_boolean(x: Operand) -> Node:
     return ops.cast(x, DType.BOOL) if isinstance(x, Node) else constant(bool(x), DType.BOOL)
+
+
+def is_number(x: Node, number: float) -> bool:
+    """Whether `x` is a constant that holds nothing else."""
+    x = x.inputs[0] if isinstance(x.op, ops.Reshape) else x
+    return x.value is not None and bool((x.value == torch.tensor(number)).all())

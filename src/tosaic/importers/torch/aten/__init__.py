@@ -3,6 +3,8 @@
 from tosaic.importers.torch.aten import (
     activations,
     arithmetic,
+    complex,
+    fourier,
     functions,
     indexing,
     layers,
@@ -18,6 +20,8 @@ from tosaic.importers.torch.aten import (
 __all__ = [
     "activations",
     "arithmetic",
+    "complex",
+    "fourier",
     "functions",
     "indexing",
     "layers",

@@ -42,7 +42,7 @@ def bitwise_and(x: Node, other: Operand, out: TensorType) -> Node | None:
 
 define({
     "add": lambda x, other, alpha: arithmetic.plus(x, times(other, alpha)),
-    "mul": lambda x, other, out: (minimum if out.dtype is DType.BOOL else mul)(x, other),
+    "mul": arithmetic.product,
     "div true_divide": lambda x, other, out, rounding_mode=None: (
         arithmetic.quotient(x, other, out.dtype, rounding_mode)
     ),
@@ -57,7 +57,7 @@ define({
     "sub": lambda x, other, alpha: sub(x, times(other, alpha)),
     "rsub": lambda x, other, alpha: sub(other, times(x, alpha)),
     "neg": lambda x: mul(x, -1),
-    "square": lambda x: mul(x, x),
+    "square": lambda x: arithmetic.product(x, x),
     "floor_divide": lambda x, other, out: arithmetic.quotient(x, other, out.dtype, "floor"),
     "remainder": lambda x, other, out: arithmetic.remainder(x, other, out.dtype, "floor"),
     "fmod": lambda x, other, out: arithmetic.remainder(x, other, out.dtype, "trunc"),

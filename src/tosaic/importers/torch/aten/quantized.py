@@ -8,7 +8,7 @@ from tosaic import ops
 from tosaic.importers.torch.table import builds
 from tosaic.ir import DType, Node
 from tosaic.ops.composites import quantized
-from tosaic.ops.composites.values import known
+from tosaic.ops.composites.values import is_number, known
 
 
 def rounds_to_16_bits(exported: ExportedProgram) -> bool:
@@ -45,11 +45,10 @@ def dequantize(x: Node, scale: Node | float, zero_point: Node | int, **_: object
     step, zero = _number(scale, "scale"), _number(zero_point, "zero point")
     match x:
         case Node(ops.Cast(), (Node(ops.Cast(), (Node(ops.Add(), (steps, offset)),)),)):
-            if _holds(offset, zero) and steps.op == ops.Mul() and _holds(steps.inputs[1], 1 / step):
+            if (
+                is_number(offset, zero)
+                and steps.op == ops.Mul()
+                and is_number(steps.inputs[1], 1 / step)
+            ):
                 return steps.inputs[0]
     return ops.mul(ops.sub(x, zero), step)
-
-
-def _holds(x: Node, number: float) -> bool:
-    x = x.inputs[0] if isinstance(x.op, ops.Reshape) else x
-    return x.value is not None and bool((x.value == torch.tensor(number)).all())
