@@ -88,6 +88,7 @@ def _ports(
             str(node.dtype),
             *_quantisation(node, tensor.torch_dtype),
             str(tensor.torch_dtype).removeprefix("torch."),
+            is_complex=tensor.is_complex,
         )
 
 

@@ -166,6 +166,7 @@ def _checked(value: Any, slot: Tensorlike, number: int, feed: Feed | None) -> Te
         else torch.tensor(np.array(value))
     )
     x = feed.for_model(x) if feed else x
+    x = torch.view_as_real(x) if slot.is_complex and x.is_complex() else x
     where = f"{slot.name} in calibration sample {number}"
     if slot.shape and x.shape == slot.shape[1:]:
         x = x[None]

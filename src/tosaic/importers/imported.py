@@ -29,6 +29,8 @@ class Tensorlike:
     torch_dtype: torch.dtype
     stored: TensorType | None = None
     """The type and scale of the port, if the model's file fixes them."""
+    is_complex: bool = False
+    """If so, the shape and type are those that `torch.view_as_real` gives."""
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ class Port:
     """Its type in the model, as PyTorch names it."""
     camera: Camera | None = None
     """If set, the device stores that sensor's frames, and there is no scale."""
+    is_complex: bool = False
+    """If so, the last axis of `shape` holds the real and the imaginary part."""
 
     def encode(self, tensor: Tensor | NDArray[Any]) -> Tensor:
         """The model's tensor as the device stores it: rounded to nearest even, and saturated.
@@ -63,7 +65,8 @@ class Port:
             values = (values.double() - (self.zero_point or 0)) * self.scale
         if values.is_floating_point() and not self.model_dtype.is_floating_point:
             values = values.round()
-        return values.to(self.model_dtype, memory_format=torch.contiguous_format, copy=True)
+        values = values.to(self.model_dtype, memory_format=torch.contiguous_format, copy=True)
+        return torch.view_as_complex(values) if self.is_complex else values
 
     def test_value(self, random: np.random.Generator) -> Tensor:
         """Stored noise. Whole numbers are 0 or 1, which are valid as indices and as masks."""
@@ -90,6 +93,8 @@ class Port:
                 force=True
             )
         values = np.asarray(tensor)
+        if self.is_complex and values.dtype.kind == "c":
+            values = np.stack([values.real, values.imag], -1)
         if values.dtype.kind not in "biuf":
             raise InvalidInput(f"input {self.name} holds {values.dtype}", "pass real numbers")
         if feed := self._feed:
