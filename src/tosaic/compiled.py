@@ -100,7 +100,7 @@ class Program:
         `format` is "c", "pte", "pte-quantized", "tflite", "vgf" or "tosa"; by default the path's
         suffix says which. A C bundle is four files beside NAME.c, or inside a folder.
         """
-        return export(self.executable, Path(path), format, self.report.host_ops)
+        return export(self.executable, Path(path), format, self.report)
 
     def __repr__(self) -> str:
         named = len(methods := self.methods) > 1

@@ -1,6 +1,7 @@
 """The C bundle: built for the host and run against a recording driver, and built for Cortex-M55."""
 
 import ctypes
+import re
 import shutil
 import subprocess
 from dataclasses import replace
@@ -9,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import signature_of
-from tests.support.compiled import camera, ear
+from tests.support import npu_of, signature_of
+from tests.support.compiled import Convolutions, camera, ear, notebook
 from tests.support.handmade import (
     awkward,
     cnn,
@@ -21,7 +22,8 @@ from tests.support.handmade import (
     with_ports,
 )
 from tests.support.recording_npu import DRIVER, WARNINGS, RecordingNpu, build_with_driver
-from tosaic import tosa
+from tosaic import EthosU, tosa
+from tosaic.export import c_bundle
 from tosaic.ir import DType, Graph, Input, TensorType
 
 HOSTILE_NAMES = ["*/ #error\n", "in-put", "IN.PUT", "", "int", "größe", "in_put_2"]
@@ -194,3 +196,117 @@ def test_links_for_cortex_m55_without_a_heap(tmp_path):
     assert not {"malloc", "_malloc_r", "_sbrk"} & symbols.keys()
     for name in ("eyes_arena", "ears_cache", "ears_arena"):  # Aligned, and taking no flash.
         assert (symbols[name][0] % 32, symbols[name][1]) == (0, "b")
+
+
+CALLS = ["step", "peek", "note", "step", "step", "peek", "reset", "peek", "step"]
+
+
+@pytest.mark.parametrize("target", ["ethos-u55-128", "ethos-u85-256"])
+def test_methods_share_state(tmp_path, target):
+    program = notebook(target)
+    program.export(tmp_path / "net.c")
+    library = build_with_driver(tmp_path)
+    npu = RecordingNpu(library, program)
+    for seed, name in enumerate(CALLS):
+        if name == "reset":
+            program.reset()
+            library.net_reset()
+            continue
+        method = program.methods[name]
+        (port,), (x,) = method.inputs, noise(method, seed)
+        port_array(library, f"{name}_input", port)[:] = port.encode(x).numpy()
+        assert library[f"net_{name}_invoke"]() == 0
+        expected = method.run(x)
+        for port in method.outputs:
+            assert torch.equal(port.decode(port_array(library, f"{name}_output", port)), expected)
+    assert library.net_selftest() == 0
+    npu.corrupt = True
+    assert library.net_selftest() > 0
+
+
+def symbol_sizes(folder, *flags):
+    """Of the bundle's variables, and of its constants."""
+    subprocess.run(["gcc", "-c", f"-I{DRIVER}", *flags, "net.c"], cwd=folder, check=True)
+    listing = subprocess.check_output(["nm", "-S", "--defined-only", folder / "net.o"], text=True)
+    rows = [row for row in map(str.split, listing.splitlines()) if row[-1].startswith("net_")]
+    return [{name: int(size, 16) for _, size, k, name in rows if k == kind} for kind in "br"]
+
+
+@pytest.mark.parametrize("make", [camera, ear, notebook])
+def test_the_report_gives_what_the_bundle_reserves(tmp_path, make):
+    report = (program := make()).report
+    program.export(tmp_path / "net.c")
+    variables, constants = symbol_sizes(tmp_path)
+    assert sum(variables.values()) == report.sram_bytes + report.dram_bytes
+    assert sum(constants.values()) == report.flash_bytes
+
+
+def test_state_is_not_copied_and_its_zeros_take_no_flash(tmp_path):
+    ear("ethos-u55-128", kind=Convolutions).export(tmp_path / "net.c")
+    assert "memcpy" not in (tmp_path / "net.c").read_text()
+    assert symbol_sizes(tmp_path)[1].keys() == {"net_commands", "net_weights"}
+
+
+def test_the_drivers_fast_memory_replaces_the_cache(tmp_path):
+    (program := cnn("ethos-u85-256")).export(tmp_path / "net.c")
+    size = symbol_sizes(tmp_path)[0]["net_cache"]
+    assert symbol_sizes(tmp_path, "-DNET_FAST_MEMORY")[0].keys() == {"net_arena"}
+    library = build_with_driver(tmp_path, "-DNET_FAST_MEMORY")
+    _npu, fast = RecordingNpu(library, program), torch.zeros(size, dtype=torch.uint8)
+    assert library.net_selftest() == -1
+    ctypes.c_uint64.in_dll(library, "npu").value = fast.data_ptr()
+    assert library.net_selftest() == 0
+    assert fast.any()
+
+
+@pytest.mark.parametrize("target", ["ethos-u55-128", "ethos-u65-512", "ethos-u85-256"])
+def test_a_driver_for_several_npus(tmp_path, target):
+    (program := cnn(target)).export(tmp_path / "net.c")
+    library = build_with_driver(tmp_path, "-DETHOSU_MULTI_VARIANT")
+    _npu = RecordingNpu(library, program)
+    assert library.net_selftest() == 0
+
+
+def test_an_old_driver_is_told_of_the_state(tmp_path):
+    (program := streaming()).export(tmp_path / "net.c")
+    library = build_with_driver(tmp_path, "-DETHOSU_DRIVER_VERSION_MAJOR=0")
+    _npu = RecordingNpu(library, program)
+    assert library.net_invoke() == 0
+    for name in ("flushed_bytes", "invalidated_bytes"):
+        assert ctypes.c_size_t.in_dll(library, name).value == 32
+
+
+@needs("cmake", "make")
+@pytest.mark.parametrize(
+    ("npu", "mode", "other_port"),
+    [  # As ExecuTorch's corstone_utils.cmake routes the commands, weights, arena and cache.
+        ("ethos-u55-128", "Shared_Sram", [1, 1, 0, 0]),
+        ("ethos-u55-128", "Sram_Only", [0, 0, 0, 0]),
+        ("ethos-u85-256", "Dedicated_Sram_384KB", [1, 1, 1, 0]),
+    ],
+)
+def test_the_drivers_regions_are_set(tmp_path, npu, mode, other_port):
+    streaming(EthosU(npu, memory_mode=mode)).export(tmp_path / "net.c")
+    library = build_with_driver(tmp_path)
+    values = [library.net_config_select(ctypes.c_uint64(0), index) for index in range(-1, 4)]
+    assert [value >> 1 for value in values] == [*other_port, other_port[2]]
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.16)
+        project(firmware C)
+        add_library(ethosu_core_driver "{DRIVER}/recording_driver.c")
+        target_compile_definitions(ethosu_core_driver PRIVATE NPU_QCONFIG=3)
+        include(net.cmake)
+    """)
+    log = subprocess.run(["cmake", "."], cwd=tmp_path, check=True, capture_output=True).stderr
+    flags = (tmp_path / "CMakeFiles/ethosu_core_driver.dir/flags.make").read_text()
+    assert re.findall(r"-DNPU_\w+=(\d)", flags) == ["3", *map(str, values[1:])]
+    assert (b"NPU_QCONFIG" in log) == (mode == "Sram_Only")
+
+
+def test_large_weights_go_in_a_file_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(c_bundle, "_MOST_IN_SOURCE", 1000)
+    paths = (program := cnn()).export(tmp_path / "net.c")
+    assert paths[-1].read_bytes() == npu_of(program).weights
+    library = build_with_driver(tmp_path)
+    _npu = RecordingNpu(library, program)
+    assert library.net_selftest() == 0

@@ -1,12 +1,14 @@
 """How a format is chosen, and when one is refused."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 
-from tests.support.compiled import camera, ear
-from tests.support.handmade import cnn
-from tosaic import BackendError, InvalidInput
+import tosaic
+from tests.support.compiled import Recurrent, camera, ear, notebook
+from tests.support.handmade import cnn, streaming, with_ports
+from tosaic import BackendError, GoalNotMet, InvalidInput
 from tosaic.cli import main
 
 BUNDLE = ["kws.c", "kws.cmake", "kws.h", "kws_selftest.c"]
@@ -81,3 +83,41 @@ def test_a_missing_extra_names_the_command(tmp_path, monkeypatch, module, name, 
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(BackendError, match=rf'pip install "\.\[{extra}\]"'):
         cnn("vgf").export(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "fix"), [("a.tflite", "export a C bundle"), ("a.tosa", "METHOD.model.tosa")]
+)
+def test_formats_for_one_method(tmp_path, name, fix):
+    with pytest.raises(InvalidInput, match=rf"has note, step, peek\n.*{fix}"):
+        notebook().export(tmp_path / name)
+
+
+def with_output(program, dtype):
+    return with_ports(program, program.inputs, (replace(program.outputs[0], dtype=dtype),))
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "message"),
+    [
+        (lambda: cnn("nxp-imx93"), "a.c", r"does not load a C bundle\n.*export a \.tflite"),
+        (lambda: cnn("openmv-ae3"), "a.pte", r"does not load a \.pte"),
+        (lambda: streaming("alif-e7"), "a.tflite", r"keeps history.*\n.*export a C bundle"),
+        (
+            lambda: with_output(cnn("himax-we2"), "uint8"),
+            "a.tflite",
+            r'"y0": tosaic.PortType\("int8',
+        ),
+    ],
+)
+def test_a_saved_program_refuses_what_its_board_cannot_load(tmp_path, make, name, message):
+    make().save(tmp_path / "saved")
+    with pytest.raises(InvalidInput, match=message):
+        tosaic.load(tmp_path / "saved").export(tmp_path / name)
+
+
+def test_copying_the_state_must_fit_the_budget(tmp_path):
+    program = ear("ethos-u55-128", kind=Recurrent)
+    report = replace(program.report, sram_limit=program.report.sram_bytes - 64)
+    with pytest.raises(GoalNotMet, match="copies the state"):
+        tosaic.Program(program.executable, report).export(tmp_path / "a.tflite")

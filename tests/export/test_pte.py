@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import tosaic
-from tests.support.compiled import camera, ear, randn, seeded
+from tests.support import npu_of, tensors
+from tests.support.compiled import camera, ear, notebook, randn, seeded
 from tests.support.handmade import (
     awkward,
     cnn,
@@ -173,3 +174,20 @@ def test_vgf_backend(tmp_path):
         [2, 8],
         [1, 4],
     ]
+
+
+def test_methods_share_state_and_weights(tmp_path, backend):
+    """Each method is loaded at its first call, as ExecuTorch's Module does it."""
+    program = notebook()
+    backend.npu = RecordingNpu(None, program)
+    (path,) = program.export(tmp_path / "model.pte")
+    assert path.read_bytes().count(npu_of(program, "step").weights) == 1
+    loaded = load(path)
+    for seed, name in enumerate(["step", "note", "peek", "step", "reset_state", "peek", "step"]):
+        if name == "reset_state":
+            program.reset()
+            loaded.load_method(name).execute([])
+        else:
+            inputs = noise(program.methods[name], seed)
+            expected = tensors(program.methods[name].run(*inputs))
+            torch.testing.assert_close(list(loaded.load_method(name).execute(inputs)), expected)

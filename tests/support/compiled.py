@@ -144,3 +144,38 @@ def _streaming(kind, target, precision):
 def ear(target="ethos-u85-256", precision=None, kind=Ear):
     (program := _streaming(kind, target, precision)).reset()
     return program
+
+
+class Notebook(nn.Module):
+    """Three entry points around state that starts as zeros, as one other value, and as a ramp."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Linear(64, 64)
+        self.register_buffer("last", torch.zeros(1, 64))
+        self.register_buffer("total", torch.full((1, 64), 0.3))
+        self.register_buffer("ramp", torch.linspace(-1, 1, 64)[None])
+
+    def note(self, x):
+        self.last.copy_(self.mix(x))
+
+    def step(self, x):
+        self.total.copy_(self.mix(self.total) / 2 + self.last)
+        self.ramp.copy_(self.ramp.flip(1))
+        return self.mix(x) + self.total + self.ramp
+
+    def peek(self, x):
+        return self.last * x
+
+
+@cache
+def _notebook(target):
+    x = randn(1, 64)
+    methods = dict.fromkeys(("note", "step", "peek"), (x,))
+    calls = [(name, (x,)) for x in randn(12, 1, 64) for name in methods]
+    return tosaic.compile(seeded(Notebook), methods=methods, target=target, calibration=calls)
+
+
+def notebook(target="ethos-u55-128"):
+    (program := _notebook(target)).reset()
+    return program

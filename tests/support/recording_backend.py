@@ -21,13 +21,14 @@ BLOCKS = [
 ]
 
 
-def read_blocks(payload):
+def read_blocks(payload, named_data=None):
     """Keeps to the rules of ExecuTorch's backends/arm/runtime/VelaBinStream.cpp."""
     blocks, position = {}, 0
     while position < len(payload):
         name, size, external = struct.unpack_from("<16sIB", payload, position)
-        assert not external
-        blocks[name.rstrip(b"\0").decode()] = payload[position + 32 :][:size]
+        content = payload[position + 32 :][:size]
+        assert not external or size == 64
+        blocks[name.rstrip(b"\0").decode()] = named_data(content) if external else content
         position += 32 + (size + 15) // 16 * 16
     assert (list(blocks), position) == (BLOCKS, len(payload))
     assert blocks["cmd_data"].startswith(b"COP1")
@@ -41,15 +42,22 @@ class RecordingBackend:
     """Does with the payload what the stock backend does, over a RecordingNpu."""
 
     def __init__(self, library):
-        self.npu = None
+        self.npu, self._library = None, library
         pointers, sizes = ctypes.POINTER(ctypes.c_void_p), ctypes.POINTER(ctypes.c_size_t)
         arguments = ctypes.c_void_p, ctypes.c_size_t, pointers, sizes, ctypes.c_int
         self._callback = ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(self._execute)
         pointer = ctypes.cast(self._callback, ctypes.c_void_p).value
         ctypes.c_void_p.in_dll(library, "on_execute").value = pointer
 
+    def _named_data(self, key):
+        size, find = ctypes.c_size_t(), self._library.find_named_data
+        find.restype = ctypes.c_void_p
+        address = find(key, ctypes.byref(size))
+        assert address % 16 == 0
+        return ctypes.string_at(address, size.value)
+
     def _execute(self, payload, payload_bytes, tensors, sizes, count):
-        blocks = read_blocks(ctypes.string_at(payload, payload_bytes))
+        blocks = read_blocks(ctypes.string_at(payload, payload_bytes), self._named_data)
         (arena_bytes,) = struct.unpack("<I", blocks["scratch_size"])
         commands, weights, arena, cache = (
             torch.tensor(list(content), dtype=torch.uint8)

@@ -14,6 +14,7 @@ import torch
 import tosa_reference_model as reference
 
 from tests.support import npu_of, signature_of
+from tosaic.program import plan_memory
 from tosaic.targets.ethos_u.stream import Emulator, emulate
 
 DRIVER = Path(__file__).parent / "driver"
@@ -35,9 +36,18 @@ def build_with_driver(folder, *flags):
     return ctypes.CDLL(str(folder / "a.so"))
 
 
+def streams_of(program):
+    """Each command stream that a file may hold: Vela's own, and the C bundle's."""
+    arenas = plan_memory(program.executable).arenas
+    for name, method in program.executable.methods.items():
+        step = method.only_step
+        for npu in (step.npu, arenas[name].npu):
+            yield npu.command_stream, (program.target, step, npu)
+
+
 class RecordingNpu:
     def __init__(self, library, *programs):
-        self.programs = {npu_of(program).command_stream: program for program in programs}
+        self.streams = dict(stream for program in programs for stream in streams_of(program))
         self.arenas = []
         """The arena's address at each call."""
         self.status = 0
@@ -56,9 +66,14 @@ class RecordingNpu:
         return self.status
 
     def _invoke(self, commands, command_bytes, bases, sizes, count):
-        program = self.programs[ctypes.string_at(commands, command_bytes)]
-        npu, state = npu_of(program), program.executable.state
-        needed = [len(npu.weights), npu.scratch_bytes, npu.fast_scratch_bytes]
+        target, step, npu = self.streams[ctypes.string_at(commands, command_bytes)]
+        state = [x.offset + x.size for x in npu.inputs + npu.outputs if x and x.region == 3]
+        needed = [
+            len(npu.weights),
+            npu.scratch_bytes,
+            npu.fast_scratch_bytes,
+            max(state, default=0),
+        ]
         regions = [(bases[i], size) for i, size in enumerate(needed) if size]
         assert all(i < count and sizes[i] >= size for i, size in enumerate(needed) if size)
         assert all(address % 16 == 0 for address in [commands, *bases[:count]])
@@ -69,15 +84,15 @@ class RecordingNpu:
         regions = [(ctypes.c_uint8 * sizes[i]).from_address(bases[i]) for i in range(count)]
         memory = [np.frombuffer(region, "u1") for region in regions]
 
-        def read(port, place):
+        def read(node, place):
             if place is None:
-                return np.zeros(port.device_shape, port.dtype)
+                return np.zeros(node.shape, str(node.dtype))
             raw = memory[place.region][place.offset : place.offset + place.size]
-            return raw.view(port.dtype).reshape(port.device_shape).copy()
+            return raw.view(str(node.dtype)).reshape(node.shape).copy()
 
-        expected = run_reference(program, map(read, program.inputs + state, npu.inputs))
-        Emulator(program.target, memory).run(ctypes.string_at(commands, command_bytes))
-        results = list(map(read, program.outputs + state, npu.outputs))
+        expected = run_reference(step, map(read, step.graph.inputs, npu.inputs))
+        Emulator(target, memory).run(ctypes.string_at(commands, command_bytes))
+        results = list(map(read, step.graph.outputs, npu.outputs))
         assert [y.tobytes() for y in results] == [y.tobytes() for y in expected]
         for index in range(1, min(count, 3)):  # Nothing else in working memory is sure to last.
             memory[index][: needed[index]] = 0xA5

@@ -1,42 +1,55 @@
 """C sources for bare metal, over Arm's Ethos-U core driver."""
 
 import math
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from tosaic.export.deployment import Deployment
-from tosaic.ports.port import Port, State
-from tosaic.program.memory import aligned
-from tosaic.tosa import deserialize, simulate
+from tosaic.export import c_syntax
+from tosaic.export.deployment import needs_an_npu
+from tosaic.ports.port import Port
+from tosaic.program import Executable, plan_memory
+from tosaic.program.memory import CACHE_LINE, Arena, slot_offsets, stored_bytes
+from tosaic.targets import EthosU
 
-_CACHE_LINE = 32
-"""Of Cortex-M55 and M85. The driver cleans and invalidates whole lines around the arenas."""
-_TAKEN_NAMES = re.compile(
-    r"ethosu.*|pmu_ethosu|std(align|arg|atomic|bool|def|int|io|lib|noreturn)|assert|complex|ctype"
-    r"|errno|features|fenv|float|inttypes|limits|locale|math|newlib|setjmp|signal|strings?|time"
-    r"|alloca|endian|malloc|memory|sched|threads|unistd|wchar"
-)
-"""A bundle so named would hide a system header, or clash with the driver."""
+_MOST_IN_SOURCE = 8 << 20
+"""Larger weights go in a binary file: GCC takes about 100 bytes of memory for each in an array."""
 
 
 @dataclass(frozen=True)
-class _CPort:
+class Extension:
+    """More C on top of the methods, from templates/NAME.h.jinja and templates/NAME.c.jinja.
+
+    They end the header's declarations and the source. They see `values`, the bundle's `name` and
+    `NAME`, and `methods`, which holds a `CMethod` under each of the program's names.
+    """
+
     name: str
-    port: Port | State
-    offset: int
+    values: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CPort:
+    prefix: str
+    side: str
+    name: str
+    port: Port
+    offset: int | None
     golden: NDArray[Any]
-    """The self-test's value: an input's, an output's at each step, or state's initial one."""
+    """The self-test's value: an input's, or an output's in each round."""
+
+    @property
+    def accessor(self) -> str:
+        """The function that gives its address. In upper case, this begins its macros' names."""
+        return f"{self.prefix}_{self.side}_{self.name}"
 
     @property
     def type(self) -> str:
-        return "uint8_t" if self.port.dtype == "bool" else f"{self.port.dtype}_t"
+        return c_syntax.c_type(self.port.dtype)
 
     @property
     def count(self) -> int:
@@ -47,16 +60,47 @@ class _CPort:
         return np.iinfo(self.port.dtype)
 
 
-def c_bundle(deployment: Deployment, name: str) -> dict[str, bytes]:
-    """A header, a source, a self-test and a CMake file, by file name."""
-    npu, arena = deployment.npu, deployment.arena
-    name = _identifier(name)
-    if _TAKEN_NAMES.fullmatch(name) or not name[:1].isalpha():
-        name = f"model_{name}".rstrip("_")
-    given, expected = _golden_run(deployment)
-    inputs = _named(deployment.graph_inputs, arena.inputs, given)
-    outputs = _named(deployment.graph_outputs, arena.outputs, expected)
-    input_count, output_count = len(deployment.inputs), len(deployment.outputs)
+class Copy(NamedTuple):
+    """A slot of state that passes through the arena."""
+
+    state: int
+    arena: int
+    size: int
+
+
+@dataclass(frozen=True)
+class CMethod:
+    prefix: str
+    """Of its functions' names, as in PREFIX_invoke."""
+    inputs: list[CPort]
+    outputs: list[CPort]
+    commands: bytes
+    copies_in: list[Copy]
+    copies_out: list[Copy]
+
+
+class _Golden(NamedTuple):
+    inputs: list[NDArray[Any]]
+    outputs: list[NDArray[Any]]
+
+
+def c_bundle(
+    executable: Executable, name: str, extensions: Sequence[Extension] = ()
+) -> dict[str, bytes]:
+    """A header, a source, a self-test and a CMake file, by file name. Large weights are a fifth."""
+    target, plan = executable.target, plan_memory(executable)
+    if not (plan and isinstance(target, EthosU)):
+        raise needs_an_npu(target)
+    name, state = c_syntax.bundle_name(name), executable.state
+    rounds = 2 if state else 1  # A second round shows whether state is kept.
+    golden = _golden_run(executable, rounds)
+    prefixes = [f"{name}_{x}" for x in c_syntax.distinct_names(executable.methods)]
+    methods = {
+        key: _method(executable, key, prefix if len(prefixes) > 1 else name, arena, golden[key])
+        for (key, arena), prefix in zip(plan.arenas.items(), prefixes, strict=True)
+    }
+    (weights,) = {npu.weights for npu in executable.npu_programs()}
+    weights_file = f"{name}_weights.bin" if len(weights) > _MOST_IN_SOURCE else None
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
@@ -65,67 +109,84 @@ def c_bundle(deployment: Deployment, name: str) -> dict[str, bytes]:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"values": _initialiser, "float": _float_literal}
+    environment.filters |= {"values": c_syntax.initialiser, "float": c_syntax.float_literal}
     environment.globals |= {
         "name": name,
         "NAME": name.upper(),
-        "target": deployment.target,
-        "commands": np.frombuffer(npu.command_stream, np.uint8),
-        "weights": np.frombuffer(npu.weights or b"\0", np.uint8),  # C has no empty arrays.
-        "alignment": _CACHE_LINE,
-        "arena_size": aligned(arena.size, _CACHE_LINE),
-        "cache_size": aligned(npu.fast_scratch_bytes, _CACHE_LINE),
-        "inputs": inputs[:input_count],
-        "outputs": outputs[:output_count],
-        "state": list(zip(inputs[input_count:], outputs[output_count:], strict=True)),
-        "steps": len(expected[0]),
+        "target": target,
+        "regions": _region_settings(target, bool(state)),
+        "plan": plan,
+        "alignment": CACHE_LINE,
+        "methods": methods,
+        "weights": weights,
+        "weights_file": weights_file,
+        "state": list(
+            zip(state, slot_offsets(state).values(), map(stored_bytes, state), strict=True)
+        ),
+        "rounds": rounds,
+        "extensions": extensions,
     }
-    return {
+    files = {
         name + suffix: environment.get_template(f"model{suffix}.jinja").render().encode()
         for suffix in (".h", ".c", "_selftest.c", ".cmake")
     }
+    return files | ({weights_file: weights} if weights_file else {})
 
 
-def _identifier(text: str) -> str:
-    """Lower-case ASCII. Other letters become their code points, so that names stay distinct."""
-    words = re.findall(r"[^\W_]+", text.lower())
-    return "".join(c if c.isascii() else f"u{ord(c):x}" for c in "_".join(words))
+def _region_settings(target: EthosU, has_state: bool) -> dict[str, int]:
+    """The macros of the driver's ethosu_config_u*.h, with its defaults where those are right."""
+    constants, arena, cache = (2 * target.axi_port(area) for area in ("const", "arena", "cache"))
+    return {
+        "NPU_QCONFIG": constants or 1,
+        "NPU_REGIONCFG_0": constants + 1,
+        "NPU_REGIONCFG_1": arena,
+        "NPU_REGIONCFG_2": cache + 1,
+    } | ({"NPU_REGIONCFG_3": arena} if has_state else {})
 
 
-def _named(
-    ports: Sequence[Port | State], offsets: Sequence[int], golden: Sequence[NDArray[Any]]
-) -> list[_CPort]:
-    named: dict[str, _CPort] = {}
-    for index, (port, offset, values) in enumerate(zip(ports, offsets, golden, strict=True)):
-        name = _identifier(port.name) or str(index)
-        while name in named:
-            name = f"{name}_{index}"
-        named[name] = _CPort(name, port, offset, values)
-    return list(named.values())
+def _method(
+    executable: Executable, key: str, prefix: str, arena: Arena, golden: _Golden
+) -> CMethod:
+    signature, offsets = executable.methods[key].signature, slot_offsets(executable.state)
+
+    def ports(
+        side: str, ports: Sequence[Port], places: Sequence[int | None], values: list[NDArray[Any]]
+    ) -> list[CPort]:
+        names = c_syntax.distinct_names(port.name for port in ports)
+        return [CPort(prefix, side, *x) for x in zip(names, ports, places, values, strict=False)]
+
+    def copies(names: Sequence[str], places: Sequence[int | None]) -> list[Copy]:
+        slots = zip(executable.slots(names), places[len(places) - len(names) :], strict=True)
+        return [Copy(offsets[x.name], at, stored_bytes(x)) for x, at in slots if at is not None]
+
+    return CMethod(
+        prefix,
+        ports("input", signature.inputs, arena.inputs, golden.inputs),
+        ports("output", signature.outputs, arena.outputs, golden.outputs),
+        arena.npu.command_stream,
+        copies(signature.reads, arena.inputs),
+        copies(signature.writes, arena.outputs),
+    )
 
 
-def _golden_run(deployment: Deployment) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
-    """Seeded inputs, and the simulator's outputs. A second step shows whether state is kept."""
-    random, graph = np.random.default_rng(0), deserialize(deployment.tosa)
-    given = [port.test_value(random) for port in deployment.inputs]
-    initial = state = [state.initial for state in deployment.state]
-    steps = []
-    for _ in range(2 if state else 1):
-        steps.append(simulate(graph, given + state))
-        state = steps[-1][len(deployment.outputs) :]
-    expected = [
-        torch.stack(values).numpy().astype(port.dtype)
-        for port, *values in zip(deployment.graph_outputs, *steps, strict=True)
-    ]
-    return [x.numpy() for x in given + initial], expected
-
-
-def _initialiser(values: NDArray[Any]) -> str:
-    numbers = values.reshape(-1).astype(np.int64).tolist()
-    per_line = 16 // values.itemsize
-    lines = (numbers[start : start + per_line] for start in range(0, len(numbers), per_line))
-    return "{\n" + "".join(f"    {str(line)[1:-1]},\n" for line in lines) + "}"
-
-
-def _float_literal(value: float) -> str:
-    return np.format_float_scientific(np.float32(value), trim="0") + "f"
+def _golden_run(executable: Executable, rounds: int) -> dict[str, _Golden]:
+    """Seeded inputs, and the simulator's outputs. A round calls each method in turn."""
+    random, methods = np.random.default_rng(0), executable.methods
+    given = {key: [p.test_value(random) for p in x.signature.inputs] for key, x in methods.items()}
+    state = {slot.name: slot.initial for slot in executable.state}
+    calls: dict[str, list[Any]] = {key: [] for key in methods}
+    for key, method in list(methods.items()) * rounds:
+        signature, count = method.signature, len(method.signature.outputs)
+        results = method.run([*given[key], *(state[slot] for slot in signature.reads)])
+        state.update(zip(signature.writes, results[count:], strict=True))
+        calls[key].append(results[:count])
+    return {
+        key: _Golden(
+            [x.numpy() for x in given[key]],
+            [
+                np.stack(values).astype(port.dtype)
+                for port, *values in zip(method.signature.outputs, *calls[key], strict=True)
+            ],
+        )
+        for key, method in methods.items()
+    }

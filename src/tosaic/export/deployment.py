@@ -1,56 +1,65 @@
-"""What every file format needs to know about a method that is one TOSA graph."""
+"""A method that is one TOSA graph, for the formats whose runtime copies state in and out."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from tosaic.errors import InvalidInput
 from tosaic.ports.port import Port, State
-from tosaic.program import Executable, plan_memory
-from tosaic.program.memory import Arena
+from tosaic.program import Executable
+from tosaic.program.memory import with_unread_inputs
+from tosaic.program.steps import TosaStep
 from tosaic.targets import Target
 from tosaic.targets.ethos_u.vela.compiler import NpuProgram
 
 
+class Layout(NamedTuple):
+    """Vela's own arena, and the offsets of the graph's inputs and outputs in it."""
+
+    size: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Deployment:
-    tosa: bytes
+    step: TosaStep
     target: Target
-    compiled: tuple[NpuProgram, Arena] | None
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    state: tuple[State, ...]
+    reads: tuple[State, ...]
+    writes: tuple[State, ...]
 
     @staticmethod
-    def of(executable: Executable) -> "Deployment":
-        if len(executable.methods) > 1:
-            raise InvalidInput("this format holds one method", "compile one method")
-        ((name, method),), plan = executable.methods.items(), plan_memory(executable)
+    def of(executable: Executable, name: str | None = None) -> "Deployment":
+        method = executable.methods[name or executable.main]
         step, signature = method.only_step, method.signature
         assert step
-        compiled = (step.npu, plan.arenas[name]) if step.npu and plan else None
-        ports = signature.inputs, signature.outputs
-        return Deployment(step.tosa, executable.target, compiled, *ports, executable.state)
+        state = executable.slots(signature.reads), executable.slots(signature.writes)
+        return Deployment(step, executable.target, signature.inputs, signature.outputs, *state)
 
     @property
     def graph_inputs(self) -> tuple[Port | State, ...]:
-        return self.inputs + self.state
+        return self.inputs + self.reads
 
     @property
     def graph_outputs(self) -> tuple[Port | State, ...]:
-        return self.outputs + self.state
+        return self.outputs + self.writes
 
     @property
     def npu(self) -> NpuProgram:
-        return self._required[0]
+        if self.step.npu is None:
+            raise needs_an_npu(self.target)
+        return self.step.npu
 
-    @property
-    def arena(self) -> Arena:
-        return self._required[1]
+    @cached_property
+    def arena(self) -> Layout:
+        outputs = tuple(place.offset for place in self.npu.outputs)
+        return Layout(*with_unread_inputs(self.npu, self.graph_inputs), outputs)
 
-    @property
-    def _required(self) -> tuple[NpuProgram, Arena]:
-        if self.compiled is None:
-            raise InvalidInput(
-                f"this format holds an NPU's commands, and the program is for {self.target}",
-                'compile for an Ethos-U target, such as "ethos-u55-128"',
-            )
-        return self.compiled
+
+def needs_an_npu(target: Target) -> InvalidInput:
+    return InvalidInput(
+        f"this format holds an NPU's commands, and the program is for {target}",
+        'compile for an Ethos-U target, such as "ethos-u55-128"',
+    )

@@ -10,23 +10,26 @@ from tosaic.ports.port import Port, State
 from tosaic.program.memory import aligned
 from tosaic.targets.ethos_u.vela.compiler import ARENA_REGION
 
-_HEADER = struct.Struct("<16sI12x")
+_HEADER = struct.Struct("<16sI?11x")
+"""A block's name, its length, and whether it holds only the key of its data."""
 _RANK = 6
 
 
-def ethos_u_payload(deployment: Deployment) -> bytes:
+def ethos_u_payload(deployment: Deployment, weights_key: str | None = None) -> bytes:
+    """With a key, the backend finds the weights among the program's named data."""
     npu, arena = deployment.npu, deployment.arena
     blocks = {
         "vela_bin_stream": b"",
         "cmd_data": npu.command_stream,
-        "weight_data": npu.weights,
+        "weight_data": weights_key.encode() if weights_key else npu.weights,
         "scratch_size": struct.pack("<I", arena.size),
         "inputs": _ports(deployment.graph_inputs, arena.inputs),
         "outputs": _ports(deployment.graph_outputs, arena.outputs),
         "vela_end_stream": b"",
     }
     return b"".join(
-        _HEADER.pack(name.encode(), len(data)) + data.ljust(aligned(len(data)), b"\0")
+        _HEADER.pack(name.encode(), len(data), name == "weight_data" and bool(weights_key))
+        + data.ljust(aligned(len(data)), b"\0")
         for name, data in blocks.items()
     )
 

@@ -5,35 +5,32 @@ from pathlib import Path
 
 from tosaic.choices import choose
 from tosaic.errors import InvalidInput
-from tosaic.export.c_bundle import c_bundle
+from tosaic.export.c_bundle import Extension, c_bundle
 from tosaic.export.deployment import Deployment
+from tosaic.export.firmware import check_loadable
 from tosaic.export.tflite import tflite_file
 from tosaic.export.vgf import vgf_file
 from tosaic.extras import import_extra
 from tosaic.files import replace_files
 from tosaic.program import Executable
+from tosaic.report import Report
 
-
-def _pte_file(deployment: Deployment, *, float_ports: bool) -> bytes:
-    import_extra("executorch.exir", "executorch")
-    from tosaic.export.pte import pte_file
-
-    return pte_file(deployment, float_ports=float_ports)
-
-
-_SINGLE_FILES: dict[str, Callable[[Deployment], bytes]] = {
-    "pte": lambda deployment: _pte_file(deployment, float_ports=True),
-    "pte-quantized": lambda deployment: _pte_file(deployment, float_ports=False),
+_ONE_METHOD: dict[str, Callable[[Deployment], bytes]] = {
     "tflite": tflite_file,
     "vgf": vgf_file,
-    "tosa": lambda deployment: deployment.tosa,
+    "tosa": lambda deployment: deployment.step.tosa,
 }
-FORMATS = ("c", *_SINGLE_FILES)
+FORMATS = ("c", "pte", "pte-quantized", *_ONE_METHOD)
 
 
 def export(
-    executable: Executable, path: Path, format: str | None, host_ops: Sequence[str]
+    executable: Executable,
+    path: Path,
+    format: str | None,
+    report: Report,
+    extensions: Sequence[Extension] = (),
 ) -> list[Path]:
+    """Only a C bundle has `extensions`."""
     suffix = path.suffix.lower().removeprefix(".")
     suffix = "c" if suffix == "h" else suffix
     if format is None and suffix not in FORMATS:
@@ -43,17 +40,36 @@ def export(
         )
     format = choose("format", format or suffix, FORMATS)
     if not all(method.only_step for method in executable.methods.values()):
-        replace_files(path.parent, {path.name: _divided_pte(executable, format, host_ops)})
+        replace_files(path.parent, {path.name: _divided_pte(executable, format, report.host_ops)})
         return [path]
-    deployment = Deployment.of(executable)
+    if format in _ONE_METHOD and len(executable.methods) > 1:
+        raise _several_methods(executable, format)
+    check_loadable(executable, format, report)
     if format != "c":
-        folder, files = path.parent, {path.name: _SINGLE_FILES[format](deployment)}
+        folder, files = path.parent, {path.name: _single_file(executable, format)}
     elif suffix == "c":
-        folder, files = path.parent, c_bundle(deployment, path.stem)
+        folder, files = path.parent, c_bundle(executable, path.stem, extensions)
     else:
-        folder, files = path, c_bundle(deployment, path.resolve().name)
+        folder, files = path, c_bundle(executable, path.resolve().name, extensions)
     replace_files(folder, files)
     return [folder / name for name in files]
+
+
+def _single_file(executable: Executable, format: str) -> bytes:
+    if format in _ONE_METHOD:
+        return _ONE_METHOD[format](Deployment.of(executable))
+    import_extra("executorch.exir", "executorch")
+    from tosaic.export.pte import pte_file
+
+    return pte_file(executable, float_ports=format == "pte")
+
+
+def _several_methods(executable: Executable, format: str) -> InvalidInput:
+    fix = "export a C bundle or a .pte file, or compile each method as a program of its own"
+    if format != "tflite":
+        fix = f"program.save() writes one for each method, as METHOD.model.{format}"
+    names = ", ".join(executable.methods)
+    return InvalidInput(f"a .{format} file holds one method, and this program has {names}", fix)
 
 
 def _divided_pte(executable: Executable, format: str, host_ops: Sequence[str]) -> bytes:

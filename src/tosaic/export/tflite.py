@@ -18,6 +18,7 @@ from tosaic.export.deployment import Deployment
 from tosaic.ports.camera import WHITE
 from tosaic.ports.port import Port, State
 from tosaic.program.memory import ALIGNMENT
+from tosaic.targets import EthosU
 
 _SCHEMA_VERSION = 3
 _UNPLANNED = -1
@@ -33,24 +34,28 @@ def tflite_file(deployment: Deployment) -> bytes:
         main.raw("read_only", data=npu.weights),
         main.raw("scratch", size=arena.size),
     ]
-    cache = npu.fast_scratch_bytes  # Without one, the arena stands in its place.
-    memory.append(main.raw("scratch_fast", size=cache) if cache else memory[-1])
+    # As in Vela's files. A driver that has fast memory refuses a larger tensor here.
+    dedicated = isinstance(deployment.target, EthosU) and deployment.target.dedicated_sram
+    memory.append(
+        main.raw("scratch_fast", size=npu.fast_scratch_bytes) if dedicated else memory[-1]
+    )
     inputs = list(map(main.port, deployment.graph_inputs, arena.inputs))
     outputs = list(map(main.port, deployment.graph_outputs, arena.outputs))
     input_count, output_count = len(deployment.inputs), len(deployment.outputs)
 
-    if deployment.state:
+    slots = list(dict.fromkeys(deployment.reads + deployment.writes))
+    if slots:
         initialiser = model.subgraph()
-        for index, state in enumerate(deployment.state):
+        for index, state in enumerate(slots):
             initial = initialiser.port(state, data=state.initial_bytes)
             initialiser.operator("ASSIGN_VARIABLE", [initialiser.variable(index), initial], [])
         main.operator("CALL_ONCE", [], [], "CallOnceOptions", InitSubgraphIndex=1)
-    variables = [main.variable(index) for index in range(len(deployment.state))]
-    for variable, earlier in zip(variables, inputs[input_count:], strict=True):
-        main.operator("READ_VARIABLE", [variable], [earlier])
+    variables = {slot: main.variable(index) for index, slot in enumerate(slots)}
+    for slot, earlier in zip(deployment.reads, inputs[input_count:], strict=True):
+        main.operator("READ_VARIABLE", [variables[slot]], [earlier])
     main.operator("CUSTOM", memory + inputs, outputs)
-    for variable, later in zip(variables, outputs[output_count:], strict=True):
-        main.operator("ASSIGN_VARIABLE", [variable, later], [])
+    for slot, later in zip(deployment.writes, outputs[output_count:], strict=True):
+        main.operator("ASSIGN_VARIABLE", [variables[slot], later], [])
     main.inputs, main.outputs = inputs[:input_count], outputs[:output_count]
     return model.finish()
 

@@ -28,7 +28,7 @@ def vgf_file(deployment: Deployment) -> bytes:
     if deployment.target.name != "vgf":
         cause = f"a VGF file cannot hold a program for {deployment.target}"
         raise InvalidInput(cause, 'compile with target="vgf"')
-    return _converted(deployment.tosa)
+    return _converted(deployment.step.tosa)
 
 
 def _converted(data: bytes) -> bytes:

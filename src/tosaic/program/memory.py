@@ -7,6 +7,7 @@ firmware may lend the arena to another model between calls.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -14,19 +15,24 @@ from tosaic.errors import BackendError
 from tosaic.ports.port import Port, State
 from tosaic.program.executable import Executable, Method
 from tosaic.targets import EthosU
+from tosaic.targets.ethos_u.stream.state import STATE, relocate_state
 from tosaic.targets.ethos_u.vela.compiler import ARENA_REGION, NpuProgram
 
 ALIGNMENT = 16
 """Of every address that the NPU is given."""
+CACHE_LINE = 32
+"""Of Cortex-M55 and M85. The driver cleans and invalidates whole lines around each region."""
 
 
 @dataclass(frozen=True)
 class Arena:
     """What a method needs of the arena, and where its inputs, outputs and state pass through it."""
 
+    npu: NpuProgram
     size: int
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
+    inputs: tuple[int | None, ...]
+    outputs: tuple[int | None, ...]
+    """None for a slot of state that the stream reaches in the state's own region."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class MemoryPlan:
 
     @property
     def arena_bytes(self) -> int:
-        return max(arena.size for arena in self.arenas.values())
+        return aligned(max(arena.size for arena in self.arenas.values()), CACHE_LINE)
 
     @property
     def sram_bytes(self) -> int:
@@ -57,12 +63,13 @@ def plan_memory(executable: Executable) -> MemoryPlan | None:
     target, programs = executable.target, list(executable.npu_programs())
     if not (isinstance(target, EthosU) and programs):
         return None
-    streams = sum(len(npu.command_stream) for npu in programs)
+    arenas = {name: _arena(executable, x, target) for name, x in executable.methods.items()}
+    streams = sum(len(arena.npu.command_stream) for arena in arenas.values())
     weights = sum(map(len, {npu.weights for npu in programs}))
     initial = sum(stored_bytes(state) for state in executable.state if state.fill is None)
     return MemoryPlan(
-        {name: _arena(executable, method) for name, method in executable.methods.items()},
-        max(npu.fast_scratch_bytes for npu in programs),
+        arenas,
+        aligned(max(npu.fast_scratch_bytes for npu in programs), CACHE_LINE),
         state_bytes(executable.state),
         streams + weights + initial,
         not target.dedicated_sram,
@@ -70,7 +77,13 @@ def plan_memory(executable: Executable) -> MemoryPlan | None:
 
 
 def state_bytes(state: Sequence[State]) -> int:
-    return sum(aligned(stored_bytes(slot)) for slot in state)
+    return aligned(sum(aligned(stored_bytes(slot)) for slot in state), CACHE_LINE)
+
+
+def slot_offsets(state: Sequence[State]) -> dict[str, int]:
+    """Within the state's region, by name."""
+    offsets = accumulate((aligned(stored_bytes(slot)) for slot in state), initial=0)
+    return {slot.name: offset for slot, offset in zip(state, offsets, strict=False)}
 
 
 def stored_bytes(port: Port | State) -> int:
@@ -81,23 +94,32 @@ def aligned(size: int, alignment: int = ALIGNMENT) -> int:
     return -(-size // alignment) * alignment
 
 
-def _arena(executable: Executable, method: Method) -> Arena:
-    signature, step = method.signature, method.only_step
+def _arena(executable: Executable, method: Method, target: EthosU) -> Arena:
+    signature, step, offsets = method.signature, method.only_step, slot_offsets(executable.state)
     assert step and step.npu
+    reads = {i: offsets[x] for i, x in enumerate(signature.reads, len(signature.inputs))}
+    writes = {i: offsets[x] for i, x in enumerate(signature.writes, len(signature.outputs))}
+    npu = relocate_state(step.npu, target, reads, writes)
     inputs = signature.inputs + executable.slots(signature.reads)
-    return _around(step.npu, inputs, signature.outputs + executable.slots(signature.writes))
-
-
-def _around(
-    npu: NpuProgram, inputs: Sequence[Port | State], outputs: Sequence[Port | State]
-) -> Arena:
-    """Vela's arena, and after it the inputs that nothing reads, which callers still write."""
-    for port, place in zip([*inputs, *outputs], npu.inputs + npu.outputs, strict=True):
+    outputs = signature.outputs + executable.slots(signature.writes)
+    for port, place in zip(inputs + outputs, step.npu.inputs + step.npu.outputs, strict=True):
         if place and (place.region, place.size) != (ARENA_REGION, stored_bytes(port)):
             cause = f"Vela did not store {port.name} whole in the arena: {place}"
             raise BackendError(cause, "report this with the .tosa file")
+    size, given = with_unread_inputs(npu, signature.inputs)
+    passing = [
+        tuple(x.offset if x and x.region != STATE else None for x in places)
+        for places in (npu.inputs[len(given) :], npu.outputs)
+    ]
+    return Arena(npu, size, given + passing[0], passing[1])
+
+
+def with_unread_inputs(
+    npu: NpuProgram, inputs: Sequence[Port | State]
+) -> tuple[int, tuple[int, ...]]:
+    """An arena's size and its first inputs' offsets. Callers write even the unread ones."""
     size, offsets = npu.scratch_bytes, []
-    for port, place in zip(inputs, npu.inputs, strict=True):
+    for port, place in zip(inputs, npu.inputs, strict=False):
         offsets.append(place.offset if place else size)
         size += 0 if place else aligned(stored_bytes(port))
-    return Arena(size, tuple(offsets), tuple(place.offset for place in npu.outputs))
+    return size, tuple(offsets)

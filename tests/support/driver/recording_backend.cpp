@@ -9,14 +9,25 @@ extern "C" {
 int (*on_execute)(const void *payload, size_t payload_bytes, void **tensors, size_t *sizes, int count);
 }
 
+static const NamedDataMap *named_data;
+
+extern "C" const void *find_named_data(const char *key, size_t *size)
+{
+    auto found = named_data->get_data(key);
+    *size = found.ok() ? found->size() : 0;
+    auto *kept = found.ok() ? new FreeableBuffer(std::move(found.get())) : nullptr;
+    return kept ? kept->data() : nullptr;
+}
+
 namespace {
 
 struct Recording final : BackendInterface {
     bool is_available() const override { return true; }
 
-    Result<DelegateHandle *> init(BackendInitContext &, FreeableBuffer *payload,
+    Result<DelegateHandle *> init(BackendInitContext &context, FreeableBuffer *payload,
                                   ArrayRef<CompileSpec>) const override
     {
+        named_data = context.get_named_data_map();
         return payload;
     }
 

@@ -3,21 +3,53 @@
 
 int (*on_invoke)(const void *, int, uint64_t *, const size_t *, int);
 int reservations;
+struct ethosu_driver npu;
+size_t flushed_bytes, invalidated_bytes;
+static uint32_t variant;
 
 struct ethosu_driver *ethosu_reserve_driver(void)
 {
+#ifdef ETHOSU_MULTI_VARIANT
+    return NULL;
+#else
     reservations++;
-    return (struct ethosu_driver *)&reservations;
+    return &npu;
+#endif
+}
+
+struct ethosu_driver *ethosu_reserve_driver_ex(uint32_t product, uint32_t log2_macs)
+{
+    variant = product << 28 | log2_macs;
+    reservations++;
+    return &npu;
 }
 
 void ethosu_release_driver(struct ethosu_driver *driver)
 {
-    --*(int *)driver;
+    reservations -= driver == &npu;
+}
+
+void ethosu_flush_dcache(uint32_t *start, size_t bytes)
+{
+    flushed_bytes += start ? bytes : 0;
+}
+
+void ethosu_invalidate_dcache(uint32_t *start, size_t bytes)
+{
+    invalidated_bytes += start ? bytes : 0;
 }
 
 int ethosu_invoke_v3(struct ethosu_driver *driver, const void *commands, const int command_bytes,
                      uint64_t *const bases, const size_t *sizes, const int regions, void *user)
 {
+    /* The third word of the header names the NPU that Vela compiled for. */
+    const uint32_t needed = ((const uint32_t *)commands)[2] & 0xF000000F;
     (void)user;
-    return *(int *)driver == 1 ? on_invoke(commands, command_bytes, bases, sizes, regions) : -1;
+    if (driver != &npu || reservations != 1 || (variant && variant != needed)) {
+        return -1;
+    }
+    if (driver->fast_memory && regions > 2) {
+        bases[2] = driver->fast_memory;
+    }
+    return on_invoke(commands, command_bytes, bases, sizes, regions);
 }

@@ -151,6 +151,10 @@ class EthosU(Target):
         own = (key for key in self._system if key.startswith(prefix))
         return prefix[:-1], {key.removeprefix(prefix): self._system[key] for key in own}
 
+    def axi_port(self, area: str) -> int:
+        """The port to "const", "arena" or "cache": 0 is the SRAM port, and 1 the other."""
+        return int(self._mode.get(f"{area}_mem_area", "Axi0").lower() == "axi1")
+
     def _read_ini(self) -> str:
         """A board that has no sections of some kind takes those of Vela's own file."""
         arm = (files("ethosu") / "config_files" / "Arm" / "vela.ini").read_text("utf-8")
@@ -203,8 +207,7 @@ class EthosU(Target):
         return self._settings(f"Memory_Mode.{self.memory_mode}")
 
     def _memory(self, area: str) -> str:
-        port = self._mode.get(f"{area}_mem_area", "Axi0").lower()
-        return self._system.get(f"{port}_port", "Sram").lower()
+        return self._system.get(f"axi{self.axi_port(area)}_port", "Sram").lower()
 
     def _bytes_per_cycle(self, memory: str) -> float:
         bus_width = 8 if self.family == "u55" else 16

@@ -1,0 +1,75 @@
+"""Refuses a file that the board's firmware could not load, or that would break a budget."""
+
+from tosaic.errors import GoalNotMet, InvalidInput
+from tosaic.export.deployment import Deployment
+from tosaic.program import Executable, plan_memory
+from tosaic.report import Report
+from tosaic.targets.boards import Board
+
+_NAMES = {"c": "a C bundle", "pte": "a .pte file", "tflite": "a .tflite file"}
+
+
+def check_loadable(executable: Executable, format: str, report: Report) -> None:
+    format = format.partition("-")[0]
+    if format not in _NAMES:
+        return
+    if board := executable.target.board:
+        _check_format(board, format)
+        if format == "tflite":
+            _check_tflite(board, executable)
+    if format != "c" and executable.state:
+        _check_memory(executable, format, report)
+
+
+def _check_format(board: Board, format: str) -> None:
+    if format not in board.formats:
+        raise InvalidInput(
+            f"the firmware of {board.name} does not load {_NAMES[format]}",
+            f"export {' or '.join(_NAMES[x] for x in board.formats)}; {_own_firmware('formats')}",
+        )
+
+
+def _check_tflite(board: Board, executable: Executable) -> None:
+    bundle = ["export a C bundle"] * ("c" in board.formats)
+    if executable.state and not board.resource_variables:
+        ways = [*bundle, "pass that buffer as an input and return its new value"]
+        raise InvalidInput(
+            f"the model keeps {executable.state[0].name} between calls, which takes resource "
+            f"variables in a .tflite file, and the firmware of {board.name} has none",
+            f"{', or '.join(ways)}; {_own_firmware('resource_variables')}",
+        )
+    signature = executable.methods[executable.main].signature
+    for port in signature.inputs + signature.outputs:
+        if port.dtype not in board.port_types:
+            pin = f'compile with ports={{"{port.name}": tosaic.PortType("{board.port_types[0]}")}}'
+            if not port.model_dtype.is_floating_point:
+                pin = "have the model convert it to or from float"
+            raise InvalidInput(
+                f"{port.name} is {port.dtype}, and the firmware of {board.name} takes only ports "
+                f"of {', '.join(board.port_types)}",
+                f"{', or '.join([pin, *bundle])}; {_own_firmware('port_types')}",
+            )
+
+
+def _own_firmware(key: str) -> str:
+    return f"for firmware of your own, copy the board's file and change its `{key}`"
+
+
+def _check_memory(executable: Executable, format: str, report: Report) -> None:
+    """The report counts state once, as the C bundle holds it. Other runtimes hold it twice."""
+    if not (plan := plan_memory(executable)) or not all(
+        x.only_step for x in executable.methods.values()
+    ):
+        return
+    arena = max(Deployment.of(executable, name).arena.size for name in executable.methods)
+    memory, used, limit = (
+        ("sram", plan.sram_bytes, report.sram_limit)
+        if plan.arena_in_sram
+        else ("dram", plan.dram_bytes, report.dram_limit)
+    )
+    if limit and (needed := used + arena - plan.arena_bytes) > limit:
+        raise GoalNotMet(
+            f"{_NAMES[format]} needs {needed:,} bytes of {memory.upper()}, since its runtime "
+            f"copies the state through the arena, and {limit:,} are allowed",
+            f"export a C bundle, which needs {used:,}, or allow {memory}={needed}",
+        )
