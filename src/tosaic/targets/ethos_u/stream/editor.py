@@ -57,6 +57,8 @@ def disassemble(decoded: Decoded) -> list[Instruction]:
             names = [name for base in operands for name in (_region_register(base), base)]
             names += [_length_register(base) for base in operands if base.startswith("WEIGHT")]
             names += ["OFM_BLK_DEPTH_M1", "BLOCKDEP"]
+            # These also number a chain's buffers, and an earlier operand's move may change them.
+            names += [x for x in ("IFM_REGION", "IFM2_REGION", "OFM_REGION") if x in written]
         registers = {name: written.get(name, 0) for name in names}
         instructions.append(Instruction(command, operation, operands, registers))
     return instructions
