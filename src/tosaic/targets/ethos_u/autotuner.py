@@ -16,7 +16,7 @@ from tosaic.targets.built import Built
 from tosaic.targets.ethos_u.context import Choice
 from tosaic.targets.ethos_u.lowering import EthosULowering
 from tosaic.targets.ethos_u.system import EthosU
-from tosaic.targets.ethos_u.tiling import tile_channels
+from tosaic.targets.ethos_u.tiling import Tiler
 from tosaic.targets.ethos_u.vela.compiler import DoesNotFit, NpuProgram, compile_for_npu
 from tosaic.tosa import serialize
 
@@ -49,7 +49,7 @@ class Autotuner:
     """Asks Vela about lowerings. What it tries never depends on timing, so neither do the bytes."""
 
     def __init__(self, graph: Graph, npu: EthosU, goals: Goals) -> None:
-        self._graph, self._tiled = graph, tile_channels(graph)
+        self._graph, self._tiled = graph, Tiler(graph, npu).cheapest(0.05)
         self._npu, self._goals = npu, goals
         self._state_in_sram = goals.state_bytes * (not npu.dedicated_sram)
         self._sram = (

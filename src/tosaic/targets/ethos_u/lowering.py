@@ -22,6 +22,7 @@ from tosaic.targets.ethos_u.context import NpuLowering
 from tosaic.targets.ethos_u.convolution import convolve
 from tosaic.targets.ethos_u.unsigned import read_unsigned_cheaply
 from tosaic.targets.ethos_u.vela.workarounds import apply_workarounds
+from tosaic.targets.ethos_u.views import reshape_whole_tensors
 from tosaic.tosa import limits as tosa_limits
 
 _PRODUCTS_AT_ONCE = 1 << 15
@@ -40,7 +41,7 @@ class EthosULowering(NpuLowering):
         return lower(graph, self, self._for_vela)
 
     def _for_vela(self, graph: Graph) -> Graph:
-        graph = read_unsigned_cheaply(graph, self.npu)
+        graph = read_unsigned_cheaply(reshape_whole_tensors(graph), self.npu)
         rules = [rule.given(self.npu) for rule in copies.RULES]
         return apply_workarounds(rewrite_graph(graph, rules, share=lambda op: False), self.npu)
 

@@ -1,105 +1,231 @@
-"""Lowers the peak of SRAM, by taking a few channels at a time through a chain of layers.
+"""Lowers the peak of SRAM, by taking a tile at a time through a region of the graph.
 
-A convolution that feeds a pool or a depthwise convolution need never hold its whole result. Unlike
-Vela's stripes, groups of channels have no overlap to compute twice, so this costs almost no cycles.
+A region is a set of nodes of which only the last is read from outside. Its tiles are bands of rows,
+as in MCUNetV2's patch-based inference (Lin et al., 2021), or groups of channels, heads or queries.
+The tensors inside it are then never held whole. In return, tiles compute their overlap twice, and
+bands read the weights again. Unlike Vela's stripes, tiles need no SRAM limit to be given, and pass
+through reshapes, transposes and matrix products.
 """
 
-from dataclasses import dataclass, replace
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tosaic.ir import Graph, Node, rebuild, with_axis
-from tosaic.ops import Clamp, Concat, Conv, MaxPool, Table
-from tosaic.ops.memory import in_place, lifetimes
+from tosaic.ir import DType, Graph, Node, derived_from, rebuild
+from tosaic.ops import Concat, Reshape
 from tosaic.targets.ethos_u import costs
+from tosaic.targets.ethos_u.occupancy import Occupancy, is_view
+from tosaic.targets.ethos_u.parts import Split, compute, cut, shifted, split
+from tosaic.targets.ethos_u.system import EthosU
 
-_MOST_GROUPS = 8
-_WORTH_SAVING = 0.1
+# These three bound the search, and are not tuned.
+_COUNTS = np.array([2, 3, 4, 6, 8, 12, 16, 24, 32])
+_LONGEST_REGION = 64
+_LEVELS = 0.9 ** np.arange(1, 30)
+"""The peaks that are tried, as shares of the graph's own."""
+
+_Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class _Chain:
-    nodes: list[Node]
-    others: int
-    """The bytes of everything else that is alive, with the chain's input."""
-
-    def peak(self, depth: int) -> int:
-        """With so many channels at a time, each written straight into the whole result."""
-        *inner, result = [_bytes(node) for node in self.nodes if not in_place(node)]
-        pairs = max(map(sum, zip(inner, [*inner[1:], 0], strict=True)))
-        return self.others + result + pairs * depth // self.nodes[0].shape[-1]
-
-    def depths(self) -> range:
-        """Widest first, in whole bricks."""
-        brick, channels = costs.BRICK, self.nodes[0].shape[-1]
-        narrowest = -(-channels // (_MOST_GROUPS * brick)) * brick
-        return range(-(-channels // (2 * brick)) * brick, narrowest - 1, -brick)
+class _Region:
+    axes: tuple[tuple[Node, int], ...]
+    """Its nodes, the last one first, each with the axis along which it is divided."""
+    steps: NDArray[np.int64]
+    """The lengths that its tiles may have."""
+    peaks: _Floats
+    cycles: _Floats
+    """For each length: the bytes that are in use, and the cycles that tiling adds."""
 
 
-def tile_channels(graph: Graph) -> Graph:
-    """Takes a typed graph, and gives one with the same bits."""
-    position = {node: i for i, node in enumerate(graph.nodes)}
-    live, lowest = _live_bytes(graph), _live_bytes(graph)
-    chains = []
-    for nodes in filter(None, (_chain_from(node, graph) for node in graph.nodes)):
-        span = slice(position[nodes[0]], position[nodes[-1]] + 1)
-        chain = _Chain(nodes, int(live[span.start]) - _bytes(nodes[0]))
-        lowest[span] = np.minimum(live[span], chain.peak(chain.depths()[-1]))
-        chains.append((chain, live[span].max()))
-    floor = lowest.max(initial=0)
-    if floor >= (1 - _WORTH_SAVING) * live.max(initial=0):
-        return graph
-    plans = {
-        chain.nodes[-1]: (chain.nodes, next(n for n in chain.depths() if chain.peak(n) <= floor))
-        for chain, peak in chains
-        if peak > floor
-    }
-    mapped: dict[Node, Node] = {}
-
-    def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
-        mapped[node] = node.reading(inputs)
-        if node in plans:
-            nodes, depth = plans[node]
-            x, starts = mapped[nodes[0].inputs[0]], range(0, node.shape[-1], depth)
-            groups = (_for_channels(nodes, x, slice(first, first + depth)) for first in starts)
-            mapped[node] = Concat(node.rank - 1)(*groups).typed(node.type)
-        return mapped[node]
-
-    return rebuild(graph, visit)
+_Plan = list[tuple[_Region, int]]
 
 
-def _chain_from(first: Node, graph: Graph) -> list[Node] | None:
-    if not isinstance(first.op, Conv) or first.op.depthwise or first.shape[-1] <= costs.BRICK:
-        return None
-    nodes = [first]
-    while len(users := graph.users[nodes[-1]]) == 1 and nodes[-1] not in graph.outputs:
-        op = users[0].op
-        if not (isinstance(op, Clamp | Table | MaxPool) or (isinstance(op, Conv) and op.depthwise)):
-            break
-        nodes += users
-    return None if all(map(in_place, nodes[1:])) else nodes
+class Tiler:
+    """Takes a typed graph, and gives ones with the same bits."""
 
+    def __init__(self, graph: Graph, npu: EthosU) -> None:
+        self._graph, self._npu = graph, npu
+        self._position = {node: i for i, node in enumerate(graph.nodes)}
+        self._memory = Occupancy(graph, npu)
+        self._split, self._work = cache(split), cache(self._work_of)
+        self._overlap = cache(self._overlap_of)
+        self._regions = [
+            region
+            for node in graph.nodes
+            if self._may_end_a_region(node)
+            for axis in range(node.rank)
+            for region in self._ending_at(node, axis)
+        ]
+        self._graphs: dict[tuple[tuple[int, int], ...], Graph] = {(): graph}
 
-def _for_channels(chain: list[Node], x: Node, rows: slice) -> Node:
-    depth = len(range(chain[0].shape[-1])[rows])
-    for node in chain:
-        op = node.op.channels(rows) if isinstance(node.op, Conv) else node.op
-        x = replace(
-            node, op=op, inputs=(x,), type=node.type.shaped(with_axis(node.shape, -1, depth))
-        )
-    return x
+    def cheapest(self, sram_weight: float) -> Graph:
+        """With the least cycles × peak ^ `sram_weight`. The graph itself, if no tiling gains."""
+        total = sum(math.hypot(*self._work(x)) + costs.OPERATION for x in self._graph.nodes)
+        best: tuple[float, _Plan] = 1.0, []
+        for share, cycles, plan in self._plans():
+            if (score := (1 + cycles / total) * share**sram_weight) < best[0]:
+                best = score, plan
+        return self._tiled(best[1])
 
+    def within(self, limit: int) -> Graph:
+        """The fastest that is predicted to fit, or else the smallest."""
+        best: _Plan = []
+        if self._memory.peak > limit:
+            for share, _, plan in self._plans():
+                best = plan
+                if share * self._memory.peak <= limit:
+                    break
+        return self._tiled(best)
 
-def _bytes(node: Node) -> int:
-    """Between layers, channels are padded to whole bricks, unless pixels share them."""
-    packed = isinstance(node.op, Conv) and node.op.depthwise and node.op.pointwise
-    spare = -node.shape[-1] % costs.BRICK if node.inputs and not packed else 0
-    return node.type.bytes + node.type.bytes * spare // node.shape[-1]
+    def _plans(self) -> Iterator[tuple[float, float, _Plan]]:
+        """For ever lower peaks, the regions that keep under it and add the fewest cycles."""
+        if not self._regions:
+            return
+        peaks, cycles = np.stack([(r.peaks, r.cycles) for r in self._regions], 1)
+        for share in _LEVELS.tolist():
+            level = share * self._memory.peak
+            fitting = np.where(peaks <= level, cycles, math.inf)
+            added, choices = fitting.min(1), fitting.argmin(1)
+            ending = defaultdict(list)
+            for i in np.flatnonzero(added < math.inf).tolist():
+                ending[self._position[self._regions[i].axes[0][0]]].append(i)
+            # The best way through the nodes before each position, as a shortest path.
+            best: list[tuple[float, _Plan]] = [(0.0, [])]
+            for position, live in enumerate(self._memory.live.tolist()):
+                way = best[-1] if live <= level else (math.inf, [])
+                for i in ending[position]:
+                    region = self._regions[i]
+                    before, plan = best[self._position[region.axes[-1][0]]]
+                    if before + added[i] < way[0]:
+                        way = before + added[i], [*plan, (region, int(region.steps[choices[i]]))]
+                best.append(way)
+            if best[-1][0] == math.inf:
+                return
+            yield share, *best[-1]
 
+    def _may_end_a_region(self, node: Node) -> bool:
+        """An activation stays with its operation, and tiles are joined at 8 or 16 bits."""
+        users = self._graph.users[node]
+        fused = len(users) == 1 and is_view(users[0]) and not isinstance(users[0].op, Reshape)
+        joinable = node.dtype.bits <= 16 and node.dtype is not DType.UINT8
+        return bool(node.inputs) and joinable and not fused and not isinstance(node.op, Reshape)
 
-def _live_bytes(graph: Graph) -> NDArray[np.int64]:
-    live = np.zeros(len(graph.nodes), np.int64)
-    for node, span in lifetimes(graph).items():
-        live[span] += _bytes(node)
-    return live
+    def _ending_at(self, end: Node, axis: int) -> Iterator[_Region]:
+        """Grows a region backwards, and prices it for every length of tile at once."""
+        size, channels = end.shape[axis], axis == end.rank - 1
+        unit, memory = costs.BRICK if channels else 1, self._memory
+        if size <= unit:
+            return
+        steps = -(-size // (_COUNTS * unit)) * unit
+        counts, last = -(-size // steps), self._position[end]
+        wanted: dict[Node, tuple[int | None, float]] = {end: (axis, 0.0)}
+        """Each node that the region reads: its axis, and the share of it by which tiles overlap."""
+        inside: dict[Node, int] = {}
+        cycles, tile_peak, outer_peak = np.zeros(len(steps)), np.zeros(len(steps)), 0
+
+        def tile_bytes(x: Node) -> _Floats:
+            along, overlap = wanted[x]
+            share = np.minimum(steps / size + overlap, 1)
+            return memory.bytes(x) * share * (along is not None and x is not end)
+
+        for node in self._graph.nodes[max(last - _LONGEST_REGION, 0) : last + 1][::-1]:
+            along, overlap = wanted.get(node, (None, 0.0))
+            how = self._split(node, along) if along is not None and node.inputs else None
+            private = node is end or (
+                node not in self._graph.outputs
+                and all(user in inside for user in self._graph.users[node])
+            )
+            if not (how and private and along is not None and (along == node.rank - 1) == channels):
+                outer_peak = max(outer_peak, memory.needed_by(node))
+                if node in wanted:
+                    wanted[node] = None, 0.0
+                if all(along is None for along, _ in wanted.values()):
+                    return
+                continue
+            inside[node] = along
+            work, fetch = self._work(node)
+            done = np.minimum(1 + overlap * (counts - 1), counts) * work
+            cycles = cycles + np.hypot(done, fetch if channels else counts * fetch)
+            cycles += (counts - 1) * costs.OPERATION * (not is_view(node)) - math.hypot(work, fetch)
+            waiting = sum(tile_bytes(x) for x in wanted if x is not node or not is_view(node))
+            waiting = waiting + memory.scratch(node) * steps / size
+            del wanted[node]
+            for x, inner in zip(node.inputs, how.axes, strict=True):
+                agreed, most = wanted.get(x, (inner, 0.0))
+                further = overlap + self._overlap(node, along)
+                wanted[x] = inner if agreed == inner else None, max(most, further)
+            if len(inside) > 1 and not is_view(node):
+                whole = memory.around(inside.keys(), wanted.keys(), last)
+                peaks = np.maximum(whole + np.maximum(tile_peak, waiting), outer_peak)
+                if peaks.min() < memory.live[self._position[node] : last + 1].max():
+                    yield _Region(tuple(inside.items()), steps, peaks, cycles)
+            if not is_view(node):
+                read = sum(tile_bytes(x) for x in set(node.inputs))
+                tile_peak = np.maximum(tile_peak, waiting + read * (not memory.overwrites(node)))
+
+    def _overlap_of(self, node: Node, axis: int) -> float:
+        """The share of its operand that a part reads beyond its own share."""
+        how, size = self._split(node, axis), node.shape[axis]
+        assert how
+        if (along := how.axes[0]) is None:
+            return 0.0
+        part = range(size // 3, size // 3 + max(size // 4, 1))
+        return max(len(how.reads(part)) / node.inputs[0].shape[along] - len(part) / size, 0.0)
+
+    def _work_of(self, node: Node) -> tuple[float, float]:
+        """The cycles that its tiles share, and those of fetching constants, which each repeats."""
+
+        def width(x: Node) -> int:
+            return min(-(-x.dtype.bits // 8), 4)
+
+        model = costs.NpuCostModel(self._npu)
+        fetch = costs.fetching(self._npu, model.constant_bytes(node, width, model.weight_bits))
+        cycles = max(model.cycles(node, width, model.weight_bits) - costs.OPERATION, fetch)
+        return math.sqrt(cycles**2 - fetch**2), fetch
+
+    def _tiled(self, plan: _Plan) -> Graph:
+        regions = {region.axes[0][0]: (region, step) for region, step in plan}
+        mapped: dict[Node, Node] = {}
+
+        def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
+            mapped[node] = node.reading(inputs)
+            if node in regions:
+                region, step = regions[node]
+                axis = region.axes[0][1]
+                whole = range(node.shape[axis])
+                tiles = (self._tile(region, whole[i : i + step], mapped) for i in whole[::step])
+                mapped[node] = Concat(axis)(*tiles).typed(node.type)
+            return mapped[node]
+
+        key = tuple((id(region), step) for region, step in plan)
+        if key not in self._graphs:
+            self._graphs[key] = rebuild(self._graph, visit)
+        return self._graphs[key]
+
+    def _tile(self, region: _Region, part: range, outside: dict[Node, Node]) -> Node:
+        end, splits = region.axes[0][0], dict[Node, Split]()
+        parts = {end: part}
+        for node, axis in region.axes:
+            how = self._split(node, axis)
+            assert how
+            splits[node], read = how, how.reads(parts[node])
+            for x in node.inputs:
+                known = parts.get(x, read)
+                parts[x] = range(min(known.start, read.start), max(known.stop, read.stop))
+        made: dict[Node, Node] = {}
+        for node, axis in reversed(region.axes):
+            how, operands = splits[node], []
+            read = how.reads(parts[node])
+            with derived_from(node):
+                for x, along in zip(node.inputs, how.axes, strict=True):
+                    source, start = (made[x], parts[x].start) if x in made else (outside[x], 0)
+                    whole = along is None
+                    operands.append(source if whole else cut(source, along, shifted(read, start)))
+                made[node] = compute(node, axis, how, parts[node], operands)
+        return made[end]
