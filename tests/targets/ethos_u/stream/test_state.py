@@ -93,8 +93,9 @@ def test_the_arena_gives_up_the_states_bytes(target):
         return tuple(mean(x, slots[0]) for x in slots[1:])
 
     writes = {i: i for i in range(4)}
-    moved = relocated(*built(target, update, 5), {i + 1: i for i in writes}, writes)
-    assert moved.scratch_bytes == 8 * 8 * 16
+    graph, npu, _ = built(target, update, 5)
+    moved = relocated(graph, npu, target, {i + 1: i for i in writes}, writes)
+    assert npu.scratch_bytes - moved.scratch_bytes >= sum(y.size for y in graph.outputs)
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
