@@ -127,10 +127,11 @@ class Ranges:
             if best < _TAIL:
                 end = max(end, _extrapolated(top, rounding * width))
                 # Nothing after an output dilutes its clipping, so its tail gets a second model.
-                if node in self._outputs and not isinstance(self._groups[node].sources[0].op, Conv):
-                    end = max(end, _extrapolated_exponentially(top, rounding * width))
-                elif observer.moments is not None and highs is observer.highs:
+                linear = isinstance(self._groups[node].sources[0].op, Conv)
+                if linear and observer.moments is not None:
                     end = _by_elements(observer.moments, sign, centre, end, rounding * width)
+                elif node in self._outputs and _is_skewed(sign * observer.subsample):
+                    end = max(end, _extrapolated_exponentially(top, rounding * width))
             ends.append(centre + sign * max(end, 0.0) * self._room)
         return ends[0], ends[1]
 
@@ -251,6 +252,12 @@ def _extrapolated(top: Tensor, budget: float) -> float:
         return 0.0
     excess = count * decay / (2 * math.sqrt(squares[0]))
     return math.sqrt(max(squares[-1] + decay * math.log(excess / budget), 0.0))
+
+
+def _is_skewed(values: Tensor) -> bool:
+    """Towards the high end, by more than twice the standard error of a Gaussian's skewness."""
+    scores = (values - values.mean()) / values.std(correction=0)
+    return bool(scores.pow(3).mean() > 2 * math.sqrt(6 / len(values)))
 
 
 def _extrapolated_exponentially(top: Tensor, budget: float) -> float:
