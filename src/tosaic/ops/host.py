@@ -1,0 +1,230 @@
+"""Operators for the CPU beside an NPU: they branch, or address memory by what the data says.
+
+Importers make them only inside `with_cpu()`. A result whose length depends on the data is padded
+to a capacity, and comes with a count.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tosaic.errors import InvalidInput
+from tosaic.ir import DType, Node, Shape, TensorType, unsupported, with_axis
+from tosaic.ops.lowering import Lowering
+from tosaic.ops.movement import Concat, Gather, Permute, Reshape, Take
+from tosaic.ops.op import SemanticOp
+from tosaic.ops.reduction import ReduceExtremum
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """What the user allows on the CPU."""
+
+    capacity: int | None = None
+    """The most rows that a selection keeps. By default it has room for all."""
+
+
+_cpu: ContextVar[Cpu | None] = ContextVar("cpu", default=None)
+
+
+@contextmanager
+def with_cpu(cpu: Cpu | None) -> Iterator[None]:
+    token = _cpu.set(cpu)
+    try:
+        yield
+    finally:
+        _cpu.reset(token)
+
+
+def allowed_cpu() -> Cpu | None:
+    return _cpu.get()
+
+
+class HostOp(SemanticOp):
+    """TOSA has no such operator."""
+
+    def lower(self, b: Lowering, out: TensorType, *inputs: Any, **_: Any) -> Node:
+        raise unsupported("only a CPU can do this", 'compile with fallback="cpu"')
+
+
+@dataclass(frozen=True)
+class TopK(HostOp):
+    """The positions of the k largest or smallest in each row of x[rows, n]. Ties keep their order.
+
+    Only the first count[1] elements of a row take part, and positions past that many are 0.
+    """
+
+    k: int
+    largest: bool = True
+
+    def infer(self, x: TensorType, count: TensorType) -> TensorType:
+        return TensorType((x.shape[0], self.k), DType.INT32)
+
+    def evaluate(self, x: Tensor, count: Tensor) -> Tensor:
+        order = x[:, : max(int(count), 0)].argsort(dim=1, descending=self.largest, stable=True)
+        return _padded(order, self.k)
+
+
+@dataclass(frozen=True)
+class Nonzero(HostOp):
+    """The first `capacity` positions at which mask[n] holds, and then how many there are in all."""
+
+    capacity: int
+
+    def infer(self, mask: TensorType) -> TensorType:
+        return TensorType((self.capacity + 1,), DType.INT32)
+
+    def evaluate(self, mask: Tensor) -> Tensor:
+        return _counted(mask.nonzero().flatten(), self.capacity)
+
+
+@dataclass(frozen=True)
+class Nms(HostOp):
+    """Non-maximum suppression of boxes[n, 4], which are visited in the first count[1] of order[n].
+
+    Only boxes of equal classes[n] compete. The result is the first `capacity` positions that are
+    kept, and then their number, which is one more than the capacity if some had no room.
+    """
+
+    threshold: float
+    capacity: int
+
+    @property
+    def limit(self) -> float:
+        """The float32 that any float32 exceeds exactly when it exceeds the threshold."""
+        nearest = np.float32(self.threshold)
+        above = float(nearest) > self.threshold
+        return float(np.nextafter(nearest, np.float32(-np.inf)) if above else nearest)
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return TensorType((self.capacity + 1,), DType.INT32)
+
+    def evaluate(self, boxes: Tensor, classes: Tensor, order: Tensor, count: Tensor) -> Tensor:
+        corners, labels = boxes.detach().float().numpy(), classes.numpy()
+        areas = np.prod(corners[:, 2:] - corners[:, :2], axis=1)
+        waiting = order.numpy()[: max(int(count), 0)]
+        kept: list[int] = []
+        while len(waiting) and len(kept) <= self.capacity:
+            kept.append(best := waiting[0])
+            waiting = waiting[1:]
+            rivals = np.flatnonzero(labels[waiting] == labels[best])
+            box, others = corners[best], corners[waiting[rivals]]
+            sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
+            shared = np.prod(np.maximum(sides, 0), axis=1)
+            with np.errstate(all="ignore"):
+                overlap = shared / (areas[best] + areas[waiting[rivals]] - shared)
+            waiting = np.delete(waiting, rivals[overlap > self.limit])
+        return _counted(torch.tensor(kept, dtype=torch.int32), self.capacity)
+
+
+@dataclass(frozen=True)
+class Scatter(HostOp):
+    """x, with source[..., i, ...] written or added at index[..., i, ...] along an axis.
+
+    The index and the source may broadcast. The last write to a place wins, and one outside x is
+    dropped.
+    """
+
+    axis: int
+    accumulate: bool = False
+
+    @property
+    def preserves_scale(self) -> bool:  # type: ignore[override]
+        return not self.accumulate
+
+    def infer(self, x: TensorType, index: TensorType, source: TensorType) -> TensorType:
+        return x
+
+    def writes(self, x: Shape, index: Shape) -> Shape:
+        """The shape that the index and the source broadcast to."""
+        return with_axis(x, self.axis, index[self.axis])
+
+    def evaluate(self, x: Tensor, index: Tensor, source: Tensor) -> Tensor:
+        size, shape = x.shape[self.axis], self.writes(tuple(x.shape), tuple(index.shape))
+        places = index.long().where((index >= 0) & (index < size), size).expand(shape)
+        roomy = torch.cat([x, x.narrow(self.axis, 0, 1)], self.axis)
+        write = roomy.scatter_add if self.accumulate else roomy.scatter
+        return write(self.axis, places, source.to(x.dtype).expand(shape)).narrow(self.axis, 0, size)
+
+
+Argument = int | float | bool | None
+"""Of a custom operator. None stands for the next tensor."""
+
+
+@dataclass(frozen=True)
+class Custom(HostOp):
+    """A PyTorch operator, which firmware computes with the user's own C function."""
+
+    operator: str
+    """As in "namespace.name.overload"."""
+    function: str
+    arguments: tuple[Argument, ...]
+    torch_dtypes: tuple[str, ...]
+    shapes: tuple[Shape, ...]
+    """Both of each tensor that it takes."""
+    type: TensorType
+    cycles: int = 0
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return self.type
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        namespace, name, overload = self.operator.split(".")
+        operator = getattr(getattr(getattr(torch.ops, namespace), name, None), overload, None)
+        if operator is None:
+            cause = f"the program calls the custom operator {self.operator}, which is not defined"
+            raise InvalidInput(cause, "import the module that defines it")
+        tensors = (
+            x.detach().to(getattr(torch, dtype)).reshape(shape)
+            for x, dtype, shape in zip(inputs, self.torch_dtypes, self.shapes, strict=True)
+        )
+        result: Tensor = operator(*(next(tensors) if x is None else x for x in self.arguments))
+        return result.to(self.type.dtype.storage).reshape(self.type.shape)
+
+
+@dataclass(frozen=True)
+class OnCpu(SemanticOp):
+    """An operator that has been placed on the CPU. No later pass looks inside."""
+
+    op: SemanticOp
+    kinds: tuple[DType, ...]
+    """Whether each operand, and then the result, is real, integer or boolean, however it is stored."""
+
+    @staticmethod
+    def of(node: Node) -> "OnCpu":
+        assert isinstance(node.op, SemanticOp)
+        return OnCpu(node.op, tuple(x.dtype for x in (*node.inputs, node)))
+
+    @property
+    def preserves_scale(self) -> bool:  # type: ignore[override]
+        """Selection works on stored values. What joins several tensors need not tie their scales."""
+        selects = isinstance(self.op, Reshape | Permute | Take | Gather | ReduceExtremum | Scatter)
+        return selects and self.op.preserves_scale
+
+    @property
+    def moves(self) -> bool:
+        return isinstance(self.op, Reshape | Permute | Take | Concat)
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return self.op.infer(*inputs)
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        if isinstance(self.op, Gather):  # Rows past a count hold any index, as the kernel allows.
+            return self.op.evaluate(inputs[0], inputs[1].clamp(0, inputs[0].shape[1] - 1))
+        return self.op.evaluate(*inputs)
+
+
+def _padded(positions: Tensor, length: int) -> Tensor:
+    kept = positions[..., :length].int()
+    return torch.nn.functional.pad(kept, (0, length - kept.shape[-1]))
+
+
+def _counted(positions: Tensor, capacity: int) -> Tensor:
+    count = torch.tensor([len(positions)], dtype=torch.int32)
+    return torch.cat([_padded(positions, capacity), count])

@@ -1,0 +1,7 @@
+"""The CPU beside the NPU. A typed graph becomes loop nests, which run in NumPy and print as C."""
+
+from tosaic.targets.cpu.kernels import Routine
+from tosaic.targets.cpu.lowering import has_kernel, lower
+from tosaic.targets.cpu.source import CSource, c_source
+
+__all__ = ["CSource", "Routine", "c_source", "has_kernel", "lower"]
