@@ -1,5 +1,7 @@
 """Complex tensors and Fourier transforms, against PyTorch."""
 
+# ruff: noqa: E501
+
 import pytest
 import torch
 from torch import fft, nn

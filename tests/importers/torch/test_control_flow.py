@@ -1,5 +1,7 @@
 """PyTorch's branches and loops, against their eager runs."""
 
+# ruff: noqa: E501
+
 import pytest
 import torch
 from torch import nn
