@@ -34,7 +34,10 @@ __all__ = [
     "TosaicWarning",
     "Unsupported",
     "check",
+    "compare",
     "compile",
+    "evaluate",
+    "explore",
     "load",
     "register_decomposition",
 ]
@@ -45,6 +48,7 @@ if TYPE_CHECKING:
     from tosaic.ports.camera import Camera
     from tosaic.ports.port import Port
     from tosaic.ports.port_type import PortType
+    from tosaic.questions import compare, evaluate, explore
     from tosaic.report import Report
     from tosaic.targets import EthosU
 else:
@@ -52,6 +56,9 @@ else:
         "check": "api",
         "compile": "api",
         "register_decomposition": "api",
+        "compare": "questions",
+        "evaluate": "questions",
+        "explore": "questions",
         "Camera": "ports.camera",
         "PortType": "ports.port_type",
         "Port": "ports.port",

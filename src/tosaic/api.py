@@ -114,7 +114,7 @@ def compile(
     )
     may_split = fallback is not None and choose("fallback", fallback, ["cpu"])
     no_autocast = torch.autocast("cpu", enabled=False)
-    with shown(progress), no_autocast, following_recipe(recipe_format(options)):
+    with shown(progress), no_autocast, following_recipe(recipe_format(recipe)):
         imported = import_model(model, example_inputs, methods)
         calibration = seen_samples(model) if calibration is None else calibration
         if precision is None and not resolved.floating and arrives_as_int16(imported.module):

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tosaic.data import Preprocessing
 from tosaic.export.formats import export
 from tosaic.export.vgf import vgf_files
 from tosaic.ports.port import Port
@@ -53,6 +54,8 @@ class Program:
     def __init__(self, executable: Executable, report: Report, recipe: str | None = None) -> None:
         self.executable, self.report, self.recipe = executable, report, recipe
         self.target = executable.target
+        self.preprocessing: Preprocessing | None = None
+        """How the command line prepared the calibration data."""
         self.stored_state: dict[str, Tensor]
         self.reset()
 
@@ -91,6 +94,8 @@ class Program:
         files["report.html"] = self.report.to_html().encode()
         if self.recipe is not None:
             files["recipe.json"] = self.recipe.encode()
+        if self.preprocessing:
+            files["preprocessing.json"] = self.preprocessing.to_json().encode()
         entries = write_executable(self.executable, files)
         write_folder(Path(folder), entries | {"host_ops": self.report.host_ops}, files)
 
@@ -116,10 +121,13 @@ def load(folder: str | os.PathLike[str]) -> Program:
     """A program that `Program.save` wrote. Nothing in the folder is unpickled or imported."""
     saved = SavedFolder(Path(folder))
     try:
-        return Program(
+        program = Program(
             read_executable(saved),
             Report.from_json(saved.read("report.json")),
             saved.read("recipe.json").decode() if "recipe.json" in saved else None,
         )
+        if "preprocessing.json" in saved:
+            program.preprocessing = Preprocessing.from_json(saved.read("preprocessing.json"))
     except (AttributeError, LookupError, TypeError) as error:
         raise saved.damaged(f"its files are not as tosaic writes them ({error!r})") from error
+    return program

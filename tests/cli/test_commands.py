@@ -21,6 +21,8 @@ from tosaic.cli.commands import targets
 
 SAMPLES = np.random.default_rng(0).random((16, 3, 8, 8), dtype=np.float32)
 
+CLASSES = ["ant", "bee", "cat", "dog", "eel"]
+
 
 class Pair(nn.Module):
     def forward(self, left, *, right):
@@ -162,9 +164,71 @@ def test_images_are_prepared_by_the_flags(cli, model):
     assert_close(np.load("y.npy"), model(x).numpy(), floor_db=90)
 
 
+def pictures(model):
+    """Sorts random pictures into folders by the class that the model gives them."""
+    pixels = np.random.default_rng(0).integers(0, 256, (40, 8, 8, 3), np.uint8)
+    x = (torch.tensor(pixels).permute(0, 3, 1, 2) / 255 - 0.5) / 0.05
+    for number, (picture, label) in enumerate(
+        zip(pixels, model(x).argmax(1).tolist(), strict=True)
+    ):
+        Path(f"photos/{CLASSES[label]}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(picture).save(f"photos/{CLASSES[label]}/{number}.png")
+    return x
+
+
+@torch.no_grad()
+def test_preprocessing_is_saved_with_the_program(cli, model):
+    x = pictures(model)
+    cli("compile cnn.pt2 --target TOSA-1.0+INT --calibration photos --mean .5 --std .05 -o out")
+    first = next(Path("photos").glob("*/0.png"))
+    np.save("prepared.npy", x[:1])
+    for data, expected in {first: x, "prepared.npy": x, f"{first} --std .1": x / 2}.items():
+        cli(f"run out {data} -o y.npy")
+        assert_close(np.load("y.npy"), model(expected[:1]).numpy(), 25)
+
+    cli("compile cnn.pt2 --target TOSA-1.0+INT --calibration x.npy --mean .5 -o out")
+    cli("run out x.npy -o y.npy")
+    assert_close(np.load("y.npy"), model(torch.tensor(SAMPLES) - 0.5).numpy())
+
+
+@torch.no_grad()
+def test_evaluate(cli, model):
+    pictures(model)
+    cli("compile cnn.pt2 --target TOSA-1.0+FP --mean .5 --std .05 -o out")
+    assert cli("evaluate out cnn.pt2 photos --json")[0]["compiled_top1"] == 1
+    Path("names.txt").write_text("\n".join(CLASSES[::-1]))
+    assert cli("evaluate out cnn.pt2 photos --classes names.txt --json")[0]["float_top1"] < 0.5
+    Path("photos/ant").rename("ant")
+    assert "--classes" in cli("evaluate out cnn.pt2 photos", status=2)[1]
+
+    np.savetxt("labels.txt", model(torch.tensor(SAMPLES)).argmax(1), "%d")
+    Path("scores.py").write_text(
+        "def count(outputs, labels):\n    return len(outputs) + len(labels)"
+    )
+    out, _ = cli("evaluate out cnn.pt2 x.npy --labels labels.txt --metric scores.py:count")
+    assert "Top-1 100.00% 100.00%" in (words := " ".join(out.split()))
+    assert "Metric 32 32" in words
+    assert "KeyError" in cli("evaluate out cnn.pt2 x.npy --metric scores.py:f1", status=2)[1]
+    assert "5 labels for 16" in cli("evaluate out cnn.pt2 x.npy --labels names.txt", status=2)[1]
+
+
+@torch.no_grad()
+def test_explore_and_compare(cli, model):
+    pictures(model)
+    data, _ = cli(
+        "explore cnn.pt2 --calibration photos --data photos --mean .5 --std .05 -o page.html --json"
+        " --target ethos-u55-32,himax-we2 --flash none,100"
+    )
+    assert [bool(x["error"]) for x in data["points"]] == [False, True] * 2
+    assert min(x["top1"] for x in data["points"][::2]) > 0.9
+    assert "himax-we2" in Path("page.html").read_text()
+    assert "No layer differs" in cli("compare saved saved")[0]
+
+
 def test_flags_reach_the_compiler(cli, monkeypatch):
     calls = []
     monkeypatch.setattr("tosaic.api.compile", lambda _, **kw: calls.append(kw) or handmade.cnn())
+    monkeypatch.setattr("tosaic.cli.compilation.recipe_format", lambda path: 2)
     report, _ = cli(
         "compile cnn.pt2 -o out --json --target ethos-u55-64 --memory-mode Sram_Only"
         " --precision int16 --override head.*=int8 --override Linear=int4 --layout channels_last"

@@ -3,11 +3,18 @@
 import math
 import re
 from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
 from pathlib import Path
 
 from tosaic import __version__
 
 _DATA = "a .npy, .npz, image, WAV, FLAC or CSV file, or a folder of them"
+_BUDGETS = (
+    ("--sram", "SIZE", "the SRAM that it must fit in, such as 512KiB"),
+    ("--dram", "SIZE", "likewise, for an arena that lies outside SRAM"),
+    ("--flash", "SIZE", "the flash that it must fit in, such as 2MiB"),
+    ("--latency", "TIME", "the time that one call may take, such as 20ms"),
+)
 
 
 def make_parser() -> ArgumentParser:
@@ -20,8 +27,11 @@ def make_parser() -> ArgumentParser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, add_arguments, summary in (
         ("compile", _compile, "compile a model into a folder, and print its figures"),
-        ("check", _model, "list all that stops a model from compiling; needs no data"),
+        ("check", _check, "list all that stops a model from compiling; needs no data"),
         ("run", _run, "simulate a compiled program on this computer"),
+        ("evaluate", _evaluate, "measure a program beside its float model, on labelled data"),
+        ("explore", _explore, "compile for several targets, precisions or budgets, side by side"),
+        ("compare", _compare, "list what differs between two programs, in all and by layer"),
         ("export", _export, "write a compiled program as the files that firmware loads"),
         ("targets", None, "list the targets"),
     ):
@@ -43,6 +53,10 @@ def _model(parser: ArgumentParser) -> None:
         metavar="SHAPE[:TYPE]",
         help="such as 1,3,96,96 or 1,64:int64, for each input in turn, if the model leaves it open",
     )
+
+
+def _check(parser: ArgumentParser) -> None:
+    _model(parser)
     add = parser.add_argument_group("target").add_argument
     add(
         "--target",
@@ -61,19 +75,41 @@ def _model(parser: ArgumentParser) -> None:
 
 
 def _compile(parser: ArgumentParser) -> None:
-    _model(parser)
+    _check(parser)
     parser.add_argument(
         "-o", "--output", type=Path, required=True, metavar="FOLDER", help="where to save it"
     )
     parser.add_argument(
+        "--dump", type=Path, metavar="FOLDER", help="for each stage's graph, as text"
+    )
+    add = parser.add_argument_group("budgets").add_argument
+    for flag, metavar, meaning in _BUDGETS:
+        add(flag, metavar=metavar, help=meaning)
+    _compilation(parser)
+
+
+def _explore(parser: ArgumentParser) -> None:
+    _model(parser)
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="for a page of plots")
+    parser.add_argument("--jobs", type=_count, metavar="N", help="how many compile at once")
+    add = parser.add_argument_group("what varies; each takes a list, joined by commas").add_argument
+    for flag, metavar, meaning in (
+        ("--target", "NAME", "NPUs or boards (default: five NPUs, from small to large)"),
+        ("--precision", "TYPE", "int8 or int16"),
+        *_BUDGETS,
+    ):
+        add(flag, type=_list, action="extend", metavar=f"{metavar},...", help=meaning)
+    _labels(parser)("--data", type=Path, help="labelled samples, to measure top-1 on")
+    _compilation(parser)
+
+
+def _compilation(parser: ArgumentParser) -> None:
+    """What `compile` and `explore` share."""
+    parser.add_argument(
         "--fallback", choices=("cpu",), help="run what the target cannot on ExecuTorch's kernels"
     )
-
     parser.add_argument(
         "--no-verify", dest="verify", action="store_false", help="skip the run on the emulator"
-    )
-    parser.add_argument(
-        "--dump", type=Path, metavar="FOLDER", help="for each stage's graph, as text"
     )
     add = parser.add_argument_group("accuracy").add_argument
     add("--calibration", type=Path, metavar="DATA", help=f"typical inputs: {_DATA}")
@@ -96,10 +132,6 @@ def _compile(parser: ArgumentParser) -> None:
         ("--optimize", ("speed", "size"), "size minimises SRAM"),
     ):
         add(flag, choices=choices, default=choices[0], help=f"{meaning} (default: %(default)s)")
-    add("--sram", metavar="SIZE", help="the SRAM that it must fit in, such as 512KiB")
-    add("--dram", metavar="SIZE", help="likewise, for an arena that lies outside SRAM")
-    add("--latency", metavar="TIME", help="the time that one call may take, such as 20ms")
-    add("--flash", metavar="SIZE", help="the flash that it must fit in, such as 2MiB")
 
     add = parser.add_argument_group("ports").add_argument
     add(
@@ -126,6 +158,28 @@ def _run(parser: ArgumentParser) -> None:
         "-o", "--output", type=Path, metavar="FILE", help="save the results as .npz or .npy"
     )
     _preprocessing(parser)
+
+
+def _evaluate(parser: ArgumentParser) -> None:
+    _program(parser)
+    _model(parser)
+    parser.add_argument("data", type=Path, metavar="DATA", help=f"class folders, or {_DATA}")
+    _labels(parser)(
+        "--metric", metavar="FILE:FUNCTION", help="your own, of all the outputs and the labels"
+    )
+    _preprocessing(parser)
+
+
+def _labels(parser: ArgumentParser) -> Callable[..., object]:
+    add = parser.add_argument_group("labels").add_argument
+    add("--labels", type=Path, metavar="FILE", help="a .npy file, or a line for each sample")
+    add("--classes", type=Path, metavar="FILE", help="their names, in the order of the scores")
+    return add
+
+
+def _compare(parser: ArgumentParser) -> None:
+    parser.add_argument("before", type=Path, metavar="A", help="a folder from `tosaic compile`")
+    parser.add_argument("after", type=Path, metavar="B", help="another")
 
 
 def _export(parser: ArgumentParser) -> None:
@@ -205,6 +259,10 @@ def _columns(text: str) -> tuple[str, ...]:
     if not all(columns := tuple(column.strip() for column in text.split(","))):
         raise ArgumentTypeError(f"{text!r} is not a list such as x,y,z or 2-4")
     return columns
+
+
+def _list(text: str) -> list[str | None]:
+    return [None if word == "none" else word for word in map(str.strip, text.split(","))]
 
 
 def _means(text: str) -> tuple[float, ...]:

@@ -5,10 +5,12 @@ from dataclasses import fields
 
 import torch
 
-from tosaic.data import Preprocessing
+from tosaic.compiled import Program
+from tosaic.data import Preprocessing, labels
 from tosaic.errors import InvalidInput
 from tosaic.importers import Imported
 from tosaic.importers.loading import import_model
+from tosaic.questions.dataset import Files
 from tosaic.targets import EthosU, Target, resolve_target
 
 
@@ -34,6 +36,9 @@ def chosen_target(options: Namespace) -> Target:
 
 
 def chosen_preprocessing(options: Namespace) -> Preprocessing:
-    return Preprocessing(
-        **{flag.name: getattr(options, flag.name) for flag in fields(Preprocessing)}
-    )
+    return Preprocessing(**{x.name: getattr(options, x.name, None) for x in fields(Preprocessing)})
+
+
+def chosen_files(options: Namespace, program: Program) -> Files:
+    classes = labels.lines(options.classes) if options.classes else None
+    return Files(options.data, program, chosen_preprocessing(options), options.labels, classes)

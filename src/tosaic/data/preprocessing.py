@@ -1,12 +1,13 @@
 """What the user has said about turning files into a model's inputs."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Each field is the flag of the same name, and None if that was not given."""
+    """Each field but the last is the flag of the same name, and None if that was not given."""
 
     resize: tuple[int, ...] | None = None
     """The shorter side, or the height and width. The centre is then cropped to the input's size."""
@@ -20,16 +21,25 @@ class Preprocessing:
     """The time steps from the start of one window to the next. By default, a window's length."""
     columns: tuple[str, ...] | None = None
     """Of a CSV file: names, numbers from 1, or ranges such as "2-7"."""
+    of_arrays: bool | None = None
+    """True if it prepared arrays for calibration. Otherwise arrays are taken to be prepared."""
+
+    def over(self, saved: "Preprocessing") -> "Preprocessing":
+        """With a program's saved values for the flags that were not given."""
+        return replace(saved, **self._given())
 
     @property
     def states_pixel_scale(self) -> bool:
         return (self.pixel_max, self.mean, self.std) != (None, None, None)
 
     def to_json(self) -> str:
-        return json.dumps({name: x for name, x in asdict(self).items() if x is not None})
+        return json.dumps(self._given())
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Preprocessing":
         fields = json.loads(text)
         fields.update({name: tuple(x) for name, x in fields.items() if isinstance(x, list)})
         return cls(**fields)
+
+    def _given(self) -> dict[str, Any]:
+        return {name: x for name, x in asdict(self).items() if x is not None}

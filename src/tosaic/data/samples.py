@@ -22,7 +22,19 @@ class Samples:
     None stands before and after a recording, as it does in calibration data, but not at the ends.
     """
 
-    def __init__(self, path: Path, slots: Sequence[Slot], preprocessing: Preprocessing) -> None:
+    def __init__(
+        self,
+        path: Path,
+        slots: Sequence[Slot],
+        preprocessing: Preprocessing,
+        saved: Preprocessing | None = None,
+    ) -> None:
+        """`saved` is a program's, which `preprocessing` overrides flag by flag."""
+        merged = preprocessing.over(saved) if saved else preprocessing
+        files = _data_files(path, merged)
+        self.are_arrays = all(file.suffix.lower() in arrays.SUFFIXES for file in files)
+        if merged.of_arrays or not self.are_arrays:
+            preprocessing = merged
         prepares_images = preprocessing.resize or preprocessing.states_pixel_scale
         if prepares_images and all(slot.channel_axis is None for slot in slots):
             raise InvalidInput(
@@ -30,8 +42,12 @@ class Samples:
                 "leave them out, and save the samples as the model takes them",
             )
         self._slots, self._preprocessing = slots, preprocessing
-        files = _data_files(path, preprocessing)
-        self._parts = [sources for file in files for sources in self._sources(file)]
+        self._parts: list[list[Source]] = []
+        self.counts: dict[Path, int] = {}
+        """How many items each file holds."""
+        for file in files:
+            self._parts += (parts := self._sources(file))
+            self.counts[file] = sum(sources[0].count for sources in parts)
 
         firsts = [sources[0] for sources in self._parts]
         tables.check_column_order(firsts)

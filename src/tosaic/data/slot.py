@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tosaic.errors import InvalidInput
 from tosaic.ports.camera import Feed
+from tosaic.ports.port import Port
 
 Array = NDArray[Any]
 
@@ -21,6 +22,11 @@ class Slot:
     dtype: torch.dtype
     feed: Feed | None = None
     """Set if a camera feeds it. That then says how pixels become its values."""
+
+    @staticmethod
+    def of(port: Port) -> "Slot":
+        feed = port.camera and Feed(port.camera, port.name, port.shape, port.model_dtype)
+        return Slot(port.name, tuple(port.shape), port.model_dtype, feed)
 
     @property
     def channel_axis(self) -> int | None:

@@ -46,6 +46,10 @@ class Batcher:
         self._feeds = {feed.name: feed for feed in feeds}
         self._waiting: list[Tensor] = []
 
+    @property
+    def rows_waiting(self) -> int:
+        return len(self._waiting[0]) if self._waiting else 0
+
     def add(self, item: Any, number: int) -> Iterator[Sample]:
         pairs = zip(_picked(item, self.inputs, number), self.inputs, strict=True)
         given = [_checked(x, slot, number, self._feeds.get(slot.name)) for x, slot in pairs]

@@ -1,8 +1,11 @@
 """Where a program's types come from: a search after calibration, a recipe, or the model itself."""
 
 import math
+import os
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +15,9 @@ from tosaic.driver.calibration import Calibration, validator_without_calibration
 from tosaic.driver.candidate import Candidate, Context, Planned
 from tosaic.driver.floors import FloorSearch
 from tosaic.driver.options import Options
-from tosaic.driver.samples import Batcher, Stream, read_samples
+from tosaic.driver.samples import Batcher, read_samples
 from tosaic.driver.search import Found, Search
+from tosaic.driver.sharing import SharedSamples
 from tosaic.driver.validation import Accuracy
 from tosaic.errors import GoalNotMet, InvalidInput
 from tosaic.quantize import Finding, Recipe
@@ -41,24 +45,25 @@ def select(context: Context, calibration: Iterable[Any] | None) -> Selection:
         Batcher(name, interface.inputs, boundary.requests[name].feeds.values())
         for name, interface in boundary.imported.interfaces.items()
     ]
-    stream, recipe = read_samples(calibration, batchers), None
+    read, recipe = partial(read_samples, calibration, batchers), None
     if options.recipe:
-        recipe = quantize.migrated(_read_recipe(Path(options.recipe), options), module)
+        recipe = quantize.migrated(_suited(_read_recipe(options.recipe), options), module)
         typed = quantize.apply(module, recipe).module
     elif options.target.floating:
         typed = module
     elif calibration is None and quantize.arrives_quantised(module):
         typed = quantize.apply_given_scales(module)
+    elif isinstance(calibration, SharedSamples):
+        return _calibrated(*calibration.calibrated(context, read))
     else:
-        return _calibrated(context, stream)
-    samples = () if calibration is None else stream
+        return _calibrated(context, Calibration(module, boundary, read(), options.has_floor))
+    samples = () if calibration is None else read()
     validator = validator_without_calibration(module, boundary, samples)
     return Selection(Candidate(context, validator, typed), recipe)
 
 
-def _calibrated(context: Context, stream: Stream) -> Selection:
+def _calibrated(context: Context, calibration: Calibration) -> Selection:
     has_floor = context.options.has_floor
-    calibration = Calibration(context.module, context.boundary, stream, has_floor)
     search = Search(context, calibration.statistics(), validator := calibration.validator())
     given = all(group.quant for group in search.statistics.groups.values())
     warnings, before_refit = tuple(calibration.warnings(given)), None
@@ -91,17 +96,23 @@ def _clips_unseen_samples(candidate: Planned) -> bool:
     )
 
 
-def recipe_format(options: Options) -> int | None:
-    return _read_recipe(Path(options.recipe), options).format if options.recipe else None
+def recipe_format(path: str | os.PathLike[str] | None) -> int | None:
+    return _read_recipe(path).format if path else None
 
 
-def _read_recipe(path: Path, options: Options) -> Recipe:
-    path = path / "recipe.json" if path.is_dir() else path
+def _read_recipe(given: str | os.PathLike[str]) -> Recipe:
+    path = Path(given, "recipe.json") if Path(given).is_dir() else Path(given)
     try:
-        recipe = Recipe.from_json(path.read_text("utf-8-sig"))
+        return Recipe.from_json(path.read_text("utf-8-sig"))
     except (OSError, UnicodeDecodeError) as error:
         fix = "give the recipe.json of a saved program, or its folder"
         raise InvalidInput(f"cannot read the recipe {path}: {error}", fix) from None
+
+
+def _suited(recipe: Recipe, options: Options) -> Recipe:
+    """The sizes of one NPU family have the same float graph, so they can share a recipe."""
+    families = {re.sub(r"-\d+$", "", name) for name in (recipe.target, options.target.name)}
+    recipe = replace(recipe, target=options.target.name) if len(families) == 1 else recipe
     for what, made_for, asked in (
         ("target", recipe.target, options.target.name),
         ("layout", recipe.layout, options.layout),

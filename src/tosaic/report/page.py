@@ -62,10 +62,10 @@ def as_page(report: Figures) -> str:
     )
 
 
-def as_notebook_cell(report: Figures) -> str:
-    """The page in a frame, so that neither it nor the notebook can restyle or script the other."""
+def framed(page: str) -> str:
+    """For a notebook, so that neither it nor the page can restyle or script the other."""
     return (
-        f'<iframe title="tosaic report" sandbox="allow-scripts" srcdoc="{escape(as_page(report))}"'
+        f'<iframe title="tosaic report" sandbox="allow-scripts" srcdoc="{escape(page)}"'
         ' style="width: 100%; height: 720px; border: 0"></iframe>'
     )
 

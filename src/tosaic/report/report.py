@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from tosaic.errors import InvalidInput
 from tosaic.report.figures import Figures, Layer
-from tosaic.report.page import as_notebook_cell, as_page
+from tosaic.report.page import as_page, framed
 from tosaic.report.text import as_text
 
 
@@ -48,7 +48,7 @@ class Report(Figures):
         return as_page(self)
 
     def _repr_html_(self) -> str:
-        return as_notebook_cell(self)
+        return framed(as_page(self))
 
     def __str__(self) -> str:
         return as_text(self)

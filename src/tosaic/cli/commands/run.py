@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from tosaic.cli.options import chosen_preprocessing
-from tosaic.cli.ports import fed
 from tosaic.cli.result import Result
 from tosaic.compiled import Program, load
 from tosaic.data import Samples, Slot
@@ -27,10 +26,7 @@ VALUES_SHOWN = 12
 
 def main(options: Namespace) -> Result:
     program = load(options.program)
-    slots = [
-        fed(Slot(port.name, tuple(port.shape), getattr(torch, port.torch_dtype)), port.camera)
-        for port in _in_model_order(program.inputs)
-    ]
+    slots = list(map(Slot.of, _in_model_order(program.inputs)))
     names = [port.name for port in _in_model_order(program.outputs)]
     file: Path | None = options.output
     suffixes = (".npz", ".npy") if len(names) == 1 else (".npz",)
@@ -39,7 +35,7 @@ def main(options: Namespace) -> Result:
             f"{file} cannot hold the outputs {names}", f"end its name in {' or '.join(suffixes)}"
         )
 
-    samples = Samples(options.data, slots, chosen_preprocessing(options))
+    samples = Samples(options.data, slots, chosen_preprocessing(options), program.preprocessing)
     results = (dict(zip(names, _arrays(y), strict=True)) for y in _results(program, samples))
     if file:
         rows = list(results)

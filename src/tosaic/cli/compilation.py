@@ -1,0 +1,64 @@
+"""A model, its calibration data and its flags, ready to be compiled for any target."""
+
+from argparse import Namespace
+from dataclasses import replace
+from threading import Lock
+from typing import Any
+
+from tosaic import api
+from tosaic.cli.options import chosen_model, chosen_preprocessing
+from tosaic.cli.ports import cameras, fed, port_types
+from tosaic.compatibility import following_recipe
+from tosaic.compiled import Program
+from tosaic.data import Preprocessing, Samples, Slot
+from tosaic.driver.selection import recipe_format
+from tosaic.driver.sharing import SharedSamples
+from tosaic.ir import FORWARD
+from tosaic.ports.camera import Camera
+from tosaic.targets import Target
+
+
+class Compilation:
+    def __init__(self, options: Namespace) -> None:
+        self._options, self._preprocessing = options, chosen_preprocessing(options)
+        with following_recipe(recipe_format(options.recipe)):
+            self.imported = chosen_model(options)
+        inputs = self.imported.interfaces[FORWARD].inputs
+        self._slots = [Slot(x.name, x.shape, x.torch_dtype) for x in inputs]
+        self._read: dict[object, tuple[Samples, SharedSamples]] = {}
+        self._lock = Lock()
+
+    def compile(self, target: Target, **choices: Any) -> Program:
+        options, preprocessing = self._options, self._preprocessing
+        stated = cameras(options.camera, self._slots, preprocessing, target.board)
+        samples, calibration = self._calibration(stated) if options.calibration else (None, None)
+        program = api.compile(
+            self.imported,
+            target=target,
+            calibration=calibration,
+            overrides=dict(options.override),
+            layout=options.layout,
+            ports={**stated, **port_types(options.port)},
+            effort=options.effort,
+            optimize=options.optimize,
+            min_sqnr_db=options.min_sqnr_db,
+            recipe=options.recipe,
+            split_outputs=options.split_outputs,
+            fallback=options.fallback,
+            verify=options.verify,
+            **choices,
+        )
+        if preprocessing != Preprocessing():
+            program.preprocessing = replace(
+                preprocessing, of_arrays=bool(samples and samples.are_arrays)
+            )
+        return program
+
+    def _calibration(self, stated: dict[str, Camera]) -> tuple[Samples, SharedSamples]:
+        """A camera changes how files are read, and boards have different ones."""
+        with self._lock:
+            if (key := tuple(stated.items())) not in self._read:
+                slots = [fed(x, stated.get(x.name)) for x in self._slots]
+                samples = Samples(self._options.calibration, slots, self._preprocessing)
+                self._read[key] = samples, SharedSamples(samples)
+        return self._read[key]

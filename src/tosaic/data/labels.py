@@ -1,0 +1,89 @@
+"""The labels of a data set: its folders' names, an array beside its inputs, or a file of them."""
+
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tosaic.data.npy import Stored, archive_keys
+from tosaic.data.slot import Array
+from tosaic.errors import InvalidInput, TosaicWarning
+
+KEYS = ("labels", "label", "y", "targets", "target")
+"""The usual names of labels, in an archive or a dict."""
+_MAX_TEXT_BYTES = 64 << 20
+
+
+def class_folders(root: Path, files: Sequence[Path]) -> list[str]:
+    """The folder under `root` that holds each file, or nothing unless all lie in such folders."""
+    paths = [file.relative_to(root).parts for file in files] if root.is_dir() else []
+    return [path[0] for path in paths] if all(len(path) > 1 for path in paths) else []
+
+
+def numbered(names: Sequence[str], classes: Sequence[str] | None, count: int | None) -> list[int]:
+    """The number of each name's class. `count` is how many the model has, if that is known."""
+    found = sorted(set(names))
+    if classes is None and all(name.isdecimal() for name in found):
+        if [int(name) for name in found] != sorted(map(int, found)):
+            message = "the folders' names are read as class numbers, though ImageFolder sorts 10 "
+            warnings.warn(
+                f"{message}before 2; if that is wrong, give the classes", TosaicWarning, 1
+            )
+        return list(map(int, names))
+    if classes is None and count not in (None, len(found)):
+        raise InvalidInput(
+            f"the data has {len(found)} classes and the model {count}, so they have no numbers",
+            "list the names in the order of the model's scores, with --classes or classes=",
+        )
+    numbers = {name: number for number, name in enumerate(classes or found)}
+    if missing := [name for name in found if name not in numbers]:
+        raise InvalidInput(f"{missing[0]!r} is not among the classes", "add it, or move it away")
+    return [numbers[name] for name in names]
+
+
+def in_archives(counts: Mapping[Path, int], inputs: Sequence[str]) -> Array | None:
+    """The labels that .npz files hold beside their inputs, if they all do."""
+    parts = []
+    for file, count in counts.items():
+        keys = archive_keys(file) if file.suffix.lower() == ".npz" else []
+        usual = [x for x in keys if x.lower() not in inputs and x.lower().split("_")[0] in KEYS]
+        fitting = [x for x in usual if Stored(file, x).shape[:1] == (count,)] or usual
+        if len(fitting) != 1:
+            return None
+        parts.append(_array(Stored(file, fitting[0]), count))
+    return np.concatenate(parts)
+
+
+def in_file(file: Path, count: int) -> Array | list[str]:
+    """A .npy file with a row for each item, or text with a line for each."""
+    if file.suffix.lower() == ".npy":
+        return _array(Stored(file), count)
+    labels = lines(file)
+    _check_count(file, len(labels), count)
+    return np.array(labels, int) if all(re.fullmatch(r"\d{1,9}", x) for x in labels) else labels
+
+
+def lines(file: Path) -> list[str]:
+    try:
+        if file.stat().st_size <= _MAX_TEXT_BYTES:
+            return list(filter(None, map(str.strip, file.read_text("utf-8-sig").splitlines())))
+    except UnicodeDecodeError:
+        pass
+    cause = f"{file} is not UTF-8 text of at most {_MAX_TEXT_BYTES >> 20} MiB"
+    raise InvalidInput(cause, "write one name or number on each line")
+
+
+def _array(stored: Stored, count: int) -> Array:
+    if stored.dtype.kind not in "biuf":
+        raise InvalidInput(f"{stored} holds {stored.dtype} labels", "save their classes' numbers")
+    shape = stored.shape if stored.shape[:1] == (count,) or count > 1 else (1, *stored.shape)
+    _check_count(stored, shape[0] if shape else 1, count)
+    values = next(stored.items(shape))
+    return values.astype(np.float32 if stored.dtype.kind == "f" else np.int64)
+
+
+def _check_count(where: object, labels: int, items: int) -> None:
+    if labels != items:
+        raise InvalidInput(f"{where} has {labels} labels for {items} samples", "give one for each")

@@ -1,0 +1,74 @@
+"""Calibration data that several compiles of one imported model share, from any thread."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from functools import cached_property
+from threading import Lock
+from typing import Any
+
+from tosaic.data import Samples
+from tosaic.driver.calibration import Calibration
+from tosaic.driver.candidate import Context
+from tosaic.driver.samples import Stream
+from tosaic.driver.validation import Validator
+from tosaic.ir import Module
+from tosaic.ir.text import module_text
+from tosaic.quantize import Statistics
+
+
+def rereadable(samples: Iterable[Any]) -> Sequence[Any] | Samples:
+    """What gives the same items on every pass, as a generator or a shuffling loader does not."""
+    if isinstance(samples, Sequence | Samples):
+        return samples
+    return list(map(deepcopy, samples))  # A loader may write its next sample over this one.
+
+
+class SharedSamples:
+    """Each float graph is calibrated once. The sizes of one NPU family have the same graph."""
+
+    def __init__(self, samples: Iterable[Any]) -> None:
+        self._samples = rereadable(samples)
+        self._calibrated: dict[object, tuple[Module, Calibration]] = {}
+        self._lock = Lock()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._samples)
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def calibrated(
+        self, context: Context, read: Callable[[], Stream]
+    ) -> tuple[Context, Calibration]:
+        """Statistics belong to nodes, so the context takes the graph that was calibrated."""
+        boundary, floor = context.boundary, context.options.has_floor
+        key = module_text(context.module), repr((boundary.requests, boundary.layouts)), floor
+        with self._lock:
+            if key not in self._calibrated:
+                self._calibrated[key] = context.module, _Reusable(context, read)
+        module, calibration = self._calibrated[key]
+        return replace(context, module=module), calibration
+
+
+class _Reusable(Calibration):
+    """Refits a twin, so that what one compile does leaves the others' statistics alone."""
+
+    def __init__(self, context: Context, read: Callable[[], Stream]) -> None:
+        module, boundary, floor = context.module, context.boundary, context.options.has_floor
+        super().__init__(module, boundary, read(), floor)
+        self._twin = lambda: Calibration(module, boundary, read(), floor)
+        self._first = super().statistics(), super().validator()
+
+    def statistics(self) -> Statistics:
+        return self._first[0]
+
+    def validator(self) -> Validator:
+        return self._first[1]
+
+    def refit(self) -> Statistics:
+        return self._refitted
+
+    @cached_property
+    def _refitted(self) -> Statistics:
+        return self._twin().refit()
