@@ -1,5 +1,7 @@
 """The .pte file in ExecuTorch's own deserialiser and runtime, and beside the Arm backend's."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -20,8 +22,10 @@ from tests.support.handmade import (
     with_ports,
 )
 from tests.support.recording_backend import read_blocks
-from tests.support.recording_npu import RecordingNpu
+from tests.support.recording_npu import RecordingNpu, run_reference
 from tosaic.ir import Graph
+from tosaic.targets.ethos_u.stream.state import emulate_relocated
+from tosaic.targets.ethos_u.vela.compiler import Placement
 
 exir = pytest.importorskip("executorch.exir")
 
@@ -191,3 +195,45 @@ def test_methods_share_state_and_weights(tmp_path, backend):
             inputs = noise(program.methods[name], seed)
             expected = tensors(program.methods[name].run(*inputs))
             torch.testing.assert_close(list(loaded.load_method(name).execute(inputs)), expected)
+
+
+def test_linux_gets_what_vela_writes_for_it(tmp_path):
+    x, features = int8_input(1, 8, 9, 3), int8_input(1, 1, 1, 5)
+    graph = Graph((x, features), (convolve(convolve(x, 32), 5), convolve(features, 7)))
+    program = program_of(graph, "ethos-u85-256")
+    (path,) = program.export(tmp_path / "model.pte", format="pte-linux")
+    blocks = read_blocks(read_pte(path.read_bytes())[1], magic=b"COP2")
+
+    (tmp_path / "model.tosa").write_bytes(program.tosa)
+    options = "--accelerator-config ethos-u85-256 --config Arm/vela.ini --output-format raw "
+    options += "--system-config Ethos_U85_SYS_DRAM_Mid --memory-mode Dedicated_Sram_384KB "
+    options += "--separate-io-regions --cop-format COP2 --output-dir . model.tosa"
+    subprocess.run(
+        [sys.executable, "-m", "ethosu.vela", *options.split()], cwd=tmp_path, check=True
+    )
+    vela = np.load(tmp_path / "model_vela.npz")
+    for side in ("input", "output"):
+        assert blocks[f"{side}s"][:, 8].tolist() == vela[f"{side}_region"].tolist()
+    # The backend ignores offsets, and asks for one buffer after another in the ports' order.
+    assert [blocks[side][:, 7].tolist() for side in ("inputs", "outputs")] == [[0, 224], [0, 368]]
+
+    def header(stream):
+        words = np.frombuffer(stream[:64], "<u4").astype(int)
+        words[[2, 5]] -= len(stream)
+        return words.tolist()
+
+    assert header(blocks["cmd_data"]) == header(vela["cmd_data"].tobytes())
+
+    commands, npu = blocks["cmd_data"][64:], npu_of(program)
+    cop1 = npu.command_stream[:30] + (len(commands) // 4).to_bytes(2, "little") + commands
+    inputs, outputs = (
+        [Placement(port[8], port[7], port[:7].prod()) for port in blocks[side]]
+        for side in ("inputs", "outputs")
+    )
+    size = int.from_bytes(blocks["scratch_size"], "little")
+    npu = replace(npu, command_stream=cop1, scratch_bytes=size, inputs=inputs, outputs=outputs)
+    stored = [
+        port.encode(x).numpy() for port, x in zip(program.inputs, noise(program), strict=True)
+    ]
+    expected = [y.tobytes() for y in run_reference(program, stored)]
+    assert emulate_relocated(npu, program.target, stored) == expected

@@ -15,6 +15,7 @@ import tosaic
 from tests.support import npu_of
 from tests.support.compiled import camera, ear, randn, seeded
 from tests.support.handmade import awkward, convolve, int8_input, program_of, streaming
+from tosaic import tosa
 from tosaic.export import tflite
 from tosaic.ir import Graph
 from tosaic.ports.port import Port
@@ -208,3 +209,13 @@ def test_state_is_a_resource_variable(tmp_path):
     assert (
         initialiser["operators"][1]["inputs"][1]["data"] == np.arange(-8, 8, dtype="i1").tobytes()
     )
+
+
+def test_an_unused_cache_is_declared_empty(tmp_path):
+    """A driver refuses more fast scratch than it has, and this arena is larger than any cache."""
+    x = int8_input(1, 192, 192, 16)
+    program = program_of(Graph((x,), (tosa.MaxPool2d((2, 2), (2, 2), (0,) * 4)(x),)), "nxp-imx93")
+    (path,) = program.export(tmp_path / "model.tflite")
+    main = Model.GetRootAs(path.read_bytes()).Subgraphs(0)
+    arena, cache = (main.Tensors(main.Operators(0).Inputs(i)).Shape(0) for i in (2, 3))
+    assert (arena, cache) == (737_280, 0)

@@ -48,6 +48,12 @@ def test_the_dump_tool_finds_the_ports(tmp_path, name):
     program.save(tmp_path)
     assert load(tmp_path).target == program.target
     contents = dump(tmp_path / "model.vgf")
+    # ExecuTorch 1.5's library reads up to 0.4, in which a constant's number is its place.
+    assert (contents["header"]["major"], contents["header"]["minor"]) == (0, 4)
+    for segment in contents["model_sequence"]["segments"]:
+        assert [x["graph_constant_id"] for x in segment["constant_bindings"]] == segment[
+            "constants"
+        ]
     for side in ("inputs", "outputs"):
         found = [contents["resources"][x["mrt_index"]] for x in contents["model_sequence"][side]]
         assert [(tuple(x["shape"]), x["vk_format"]) for x in found] == [

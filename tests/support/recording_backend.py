@@ -21,7 +21,7 @@ BLOCKS = [
 ]
 
 
-def read_blocks(payload, named_data=None):
+def read_blocks(payload, named_data=None, magic=b"COP1"):
     """Keeps to the rules of ExecuTorch's backends/arm/runtime/VelaBinStream.cpp."""
     blocks, position = {}, 0
     while position < len(payload):
@@ -31,7 +31,7 @@ def read_blocks(payload, named_data=None):
         blocks[name.rstrip(b"\0").decode()] = named_data(content) if external else content
         position += 32 + (size + 15) // 16 * 16
     assert (list(blocks), position) == (BLOCKS, len(payload))
-    assert blocks["cmd_data"].startswith(b"COP1")
+    assert blocks["cmd_data"].startswith(magic)
     for side in ("inputs", "outputs"):
         count, *words = np.frombuffer(blocks[side], "<i4").tolist()
         blocks[side] = np.reshape(words, (count, 9))  # Six sizes, element size, offset, region.

@@ -12,16 +12,18 @@ from tosaic.ir import FORWARD
 from tosaic.program import Executable, plan_memory
 from tosaic.report import Layer, Report
 from tosaic.targets.built import Built
+from tosaic.targets.extensions import extension_notes
 
 _POOR_DB = 20.0
 
 
 def summarise(selection: Selection, built: Mapping[str, Built], executable: Executable) -> Report:
     report = _report(selection, built, executable)
+    extensions = extension_notes(x.graph for x in built.values() if not x.npu)
     report = replace(
         report,
         warnings=(*selection.warnings, *_poor_outputs(report), *report.warnings),
-        notes=(*selection.notes, *_refit(selection), *report.notes),
+        notes=(*selection.notes, *_refit(selection), *report.notes, *extensions),
     )
     if selection.search and isinstance(selection.candidate, Planned) and report.sqnr_db:
         advice = advise(selection.search, selection.candidate, min(report.sqnr_db.values()))

@@ -8,7 +8,7 @@ import numpy as np
 from tosaic.export.deployment import Deployment
 from tosaic.ports.port import Port, State
 from tosaic.program.memory import aligned
-from tosaic.targets.ethos_u.vela.compiler import ARENA_REGION
+from tosaic.targets.ethos_u.vela.compiler import ARENA_REGION, Placement
 
 _HEADER = struct.Struct("<16sI?11x")
 """A block's name, its length, and whether it holds only the key of its data."""
@@ -23,8 +23,8 @@ def ethos_u_payload(deployment: Deployment, weights_key: str | None = None) -> b
         "cmd_data": npu.command_stream,
         "weight_data": weights_key.encode() if weights_key else npu.weights,
         "scratch_size": struct.pack("<I", arena.size),
-        "inputs": _ports(deployment.graph_inputs, arena.inputs),
-        "outputs": _ports(deployment.graph_outputs, arena.outputs),
+        "inputs": _ports(deployment.graph_inputs, arena.inputs, npu.inputs),
+        "outputs": _ports(deployment.graph_outputs, arena.outputs, npu.outputs),
         "vela_end_stream": b"",
     }
     return b"".join(
@@ -34,9 +34,12 @@ def ethos_u_payload(deployment: Deployment, weights_key: str | None = None) -> b
     )
 
 
-def _ports(ports: Sequence[Port | State], offsets: Sequence[int]) -> bytes:
+def _ports(
+    ports: Sequence[Port | State], offsets: Sequence[int], places: Sequence[Placement | None]
+) -> bytes:
     words = [len(ports)]
-    for port, offset in zip(ports, offsets, strict=True):
+    for port, offset, place in zip(ports, offsets, places, strict=True):
         shape = (1,) * (_RANK - len(port.device_shape)) + port.device_shape
-        words += [*shape, np.dtype(port.dtype).itemsize, offset, ARENA_REGION]
+        region = place.region if place else ARENA_REGION
+        words += [*shape, np.dtype(port.dtype).itemsize, offset, region]
     return struct.pack(f"<{len(words)}i", *words)

@@ -20,7 +20,7 @@ _ONE_METHOD: dict[str, Callable[[Deployment], bytes]] = {
     "vgf": vgf_file,
     "tosa": lambda deployment: deployment.step.tosa,
 }
-FORMATS = ("c", "pte", "pte-quantized", *_ONE_METHOD)
+FORMATS = ("c", "pte", "pte-quantized", "pte-linux", *_ONE_METHOD)
 
 
 def export(
@@ -61,7 +61,7 @@ def _single_file(executable: Executable, format: str) -> bytes:
     import_extra("executorch.exir", "executorch")
     from tosaic.export.pte import pte_file
 
-    return pte_file(executable, float_ports=format == "pte")
+    return pte_file(executable, float_ports=format != "pte-quantized", linux=format == "pte-linux")
 
 
 def _several_methods(executable: Executable, format: str) -> InvalidInput:

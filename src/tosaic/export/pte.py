@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_structure, treespec_dumps
 from tosaic.errors import InvalidInput
 from tosaic.export.deployment import Deployment
 from tosaic.export.ethos_u_payload import ethos_u_payload
+from tosaic.export.linux import for_linux
 from tosaic.export.vgf import vgf_file
 from tosaic.ports.port import Port, State
 from tosaic.program import Executable
@@ -39,13 +40,14 @@ def delegate_payload(deployment: Deployment, weights_key: str | None = None) -> 
     return "EthosUBackend", ethos_u_payload(deployment, weights_key)
 
 
-def pte_file(executable: Executable, *, float_ports: bool) -> bytes:
+def pte_file(executable: Executable, *, float_ports: bool, linux: bool = False) -> bytes:
     """With `float_ports`, the CPU quantises and dequantises, as in the Arm backend's own files."""
     several = len(executable.methods) > 1
     shared = several and bool(executable.state)
     contents, named_data, methods = _Contents(), NamedDataStore(), []
     for name in executable.methods:
         deployment, key = Deployment.of(executable, name), None
+        deployment = for_linux(deployment) if linux else deployment
         if several and deployment.step.npu and (weights := deployment.step.npu.weights):
             key = hashlib.sha256(weights).hexdigest()  # The backend requires 64 characters.
             named_data.add_named_data(key, weights, alignment=ALIGNMENT)

@@ -1,7 +1,11 @@
 """A VGF file, for Vulkan's ML extensions, through Arm's model converter."""
 
+import struct
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+
+from flatbuffers.table import Table
 
 from tosaic import tosa
 from tosaic.errors import BackendError, InvalidInput
@@ -12,6 +16,10 @@ from tosaic.program import Executable
 from tosaic.targets.tools import run_tool
 
 _FIX = "check that the temporary folder has room; if it has, report this with the .tosa file"
+_VERSION, _SEQUENCE = slice(8, 11), 32
+"""Where the header holds the format's version, and the offset of the table of segments."""
+_SEGMENTS, _CONSTANT_BINDINGS = 0, 9
+"""Fields of ModelSequenceTable and of SegmentInfo."""
 
 
 def vgf_files(executable: Executable) -> dict[str, bytes]:
@@ -41,9 +49,34 @@ def _converted(data: bytes) -> bytes:
             source, result = Path(folder, "model.tosa"), Path(folder, "model.vgf")
             source.write_bytes(separated)
             run_tool("Arm's model converter", [converter, "-i", source, "-o", result], b"", _FIX)
-            return result.read_bytes()
+            return _in_oldest_format(result.read_bytes())
     except OSError as error:
         raise BackendError(f"cannot use the temporary folder: {error}", _FIX) from error
+
+
+def _in_oldest_format(file: bytes) -> bytes:
+    """Marks a file of format 0.5 as 0.4 if it is that too. ExecuTorch 1.5 reads no newer one.
+
+    What 0.5 adds is that a constant's number in the graph may differ from its place in the file.
+    """
+    if file[_VERSION] != bytes([0, 5, 0]):
+        return file
+
+    def word(position: int) -> int:
+        return int.from_bytes(file[position : position + 4], "little")
+
+    def tables(table: Table, field: int) -> Iterator[Table]:
+        if offset := table.Offset(4 + 2 * field):
+            for index in range(table.VectorLen(offset)):
+                yield Table(file, table.Indirect(table.Vector(offset) + 4 * index))
+
+    (start,) = struct.unpack_from("<Q", file, _SEQUENCE)
+    for segment in tables(Table(file, start + word(start)), _SEGMENTS):
+        for binding in tables(segment, _CONSTANT_BINDINGS):
+            number, place = (x and word(binding.Pos + x) for x in map(binding.Offset, (4, 6)))
+            if number != place:
+                return file
+    return file[: _VERSION.start] + bytes([0, 4, 3]) + file[_VERSION.stop :]
 
 
 def _separate_outputs(graph: Graph) -> Graph:

@@ -9,7 +9,7 @@ from tests.targets.ethos_u.stream.programs import TARGETS, compiled, layer, netw
 from tosaic import tosa
 from tosaic.ir import Graph
 from tosaic.targets.ethos_u.stream import find_hazards
-from tosaic.targets.ethos_u.stream.state import STATE, emulate_with_state, relocate_state
+from tosaic.targets.ethos_u.stream.state import STATE, emulate_relocated, relocate_state
 from tosaic.targets.ethos_u.vela.compiler import compile_for_npu
 
 
@@ -27,7 +27,7 @@ def relocated(graph, npu, target, reads, writes):
         for x in graph.inputs
     ]
     expected = [y.tobytes() for y in reference(graph, inputs)]
-    assert emulate_with_state(moved, target, inputs) == expected
+    assert emulate_relocated(moved, target, inputs) == expected
     assert not find_hazards(moved, target)
     assert moved.scratch_bytes <= npu.scratch_bytes
     return moved

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tosaic.targets.ethos_u.stream.dataflow import Access, Web, find_webs, joined
+from tosaic.targets.ethos_u.stream.dataflow import Access, Web, find_webs
 from tosaic.targets.ethos_u.stream.decoder import decode
 from tosaic.targets.ethos_u.stream.editor import Instruction, assemble, disassemble
 from tosaic.targets.ethos_u.stream.emulator import Emulator
@@ -22,13 +22,19 @@ from tosaic.targets.ethos_u.stream.hardware import ALIGNMENT, Hardware
 from tosaic.targets.ethos_u.stream.hazards import find_hazards
 from tosaic.targets.ethos_u.stream.memory import noise
 from tosaic.targets.ethos_u.stream.operations import ARENA, Compute, Span
+from tosaic.targets.ethos_u.stream.packing import aligned, pack
 from tosaic.targets.ethos_u.system import EthosU
 from tosaic.targets.ethos_u.vela.compiler import NpuProgram, Placement
 
 STATE = 3
 """The region. It is not the arena, which firmware may lend to another model between calls."""
 
-_Slots = tuple[tuple[int, int], ...]
+Home = tuple[int, int]
+"""A region, and an offset in it."""
+Homes = tuple[Home | None, ...]
+"""For each of a graph's inputs, or of its outputs. None leaves it in the arena."""
+_Move = tuple[int, int]
+"""A region, and what to add to each address."""
 
 
 def relocate_state(
@@ -41,17 +47,22 @@ def relocate_state(
     """
     if not (reads or writes):
         return npu
-    return _relocated(npu, target, tuple(reads.items()), tuple(writes.items()))
+    inputs, outputs = (
+        tuple((STATE, slots[i]) if i in slots else None for i in range(len(ports)))
+        for slots, ports in ((reads, npu.inputs), (writes, npu.outputs))
+    )
+    return relocate_ports(npu, target, inputs, outputs)
 
 
-def emulate_with_state(
+def emulate_relocated(
     npu: NpuProgram, target: EthosU, inputs: Sequence[NDArray[Any]]
 ) -> list[bytes]:
-    """As `emulate`, for what `relocate_state` gives."""
-    places = [x for x in (*npu.inputs, *npu.outputs) if x and x.region == STATE]
-    size = max((_rounded(x.offset + x.size) for x in places), default=0)
-    working = map(noise, (npu.scratch_bytes, npu.fast_scratch_bytes, size))
-    regions = [np.frombuffer(npu.weights, np.uint8), *working]
+    """As `emulate`, with ports in regions of their own."""
+    places = [x for x in (*npu.inputs, *npu.outputs) if x and x.region >= STATE]
+    count = 1 + max((x.region for x in places), default=0)
+    size = max((aligned(x.offset + x.size) for x in places), default=0)
+    sizes = [npu.scratch_bytes, npu.fast_scratch_bytes, *[size] * (count - STATE)]
+    regions = [np.frombuffer(npu.weights, np.uint8), *map(noise, sizes)]
     for place, x in zip(npu.inputs, inputs, strict=True):
         if place:
             regions[place.region][place.offset :][: x.nbytes] = np.frombuffer(x.tobytes(), np.uint8)
@@ -60,7 +71,8 @@ def emulate_with_state(
 
 
 @lru_cache(maxsize=4)  # Budgets, the report and the bundle each ask for every method's.
-def _relocated(npu: NpuProgram, target: EthosU, reads: _Slots, writes: _Slots) -> NpuProgram:
+def relocate_ports(npu: NpuProgram, target: EthosU, reads: Homes, writes: Homes) -> NpuProgram:
+    """Moves each port that can move to its home. An input and an output may have the same one."""
     hardware = Hardware.of(target)
     try:
         decoded = decode(npu.command_stream, hardware)
@@ -68,13 +80,11 @@ def _relocated(npu: NpuProgram, target: EthosU, reads: _Slots, writes: _Slots) -
         return npu
     instructions = disassemble(decoded)
     webs = find_webs(npu, instructions, hardware)
-    resident = _resident(npu, instructions, webs, dict(reads), dict(writes))
-    rest = [web for web in webs if web not in resident]
-    size, shifts = min(_packed(rest), _unmoved(rest), key=lambda layout: layout[0])
-    moves = {web: (ARENA, shifts[web]) for web in rest}
-    moves |= {web: (STATE, shift) for web, shift in resident.items()}
+    moves = _resident(npu, instructions, webs, reads, writes)
+    size, shifts = pack([web for web in webs if web not in moves])
+    moves |= {web: (ARENA, shift) for web, shift in shifts.items()}
 
-    operands: list[dict[str, tuple[int, int]]] = [{} for _ in instructions]
+    operands: list[dict[str, _Move]] = [{} for _ in instructions]
     inputs, outputs = list(npu.inputs), list(npu.outputs)
     for web, (region, shift) in moves.items():
         for access in web.reads + web.writes:
@@ -94,7 +104,7 @@ def _relocated(npu: NpuProgram, target: EthosU, reads: _Slots, writes: _Slots) -
     return npu if find_hazards(result, target) else result
 
 
-def _moved(instruction: Instruction, moves: Mapping[str, tuple[int, int]]) -> Instruction:
+def _moved(instruction: Instruction, moves: Mapping[str, _Move]) -> Instruction:
     def place(name: str, span: Span) -> Span:
         region, shift = moves.get(name, (span.region, 0))
         return span.at(region, span.start + shift)
@@ -106,32 +116,33 @@ def _resident(
     npu: NpuProgram,
     instructions: Sequence[Instruction],
     webs: Sequence[Web],
-    reads: Mapping[int, int],
-    writes: Mapping[int, int],
-) -> dict[Web, int]:
-    """The webs that can lie in their slots, and how far each moves."""
-    shifts: dict[Web, int] = {}
+    reads: Homes,
+    writes: Homes,
+) -> dict[Web, _Move]:
+    """The webs that can lie in their ports' homes."""
+    homes: dict[Web, Home] = {}
     for web in webs:
-        ports = [(npu.inputs[i], reads.get(i)) for i in web.inputs]
-        ports += [(npu.outputs[i], writes.get(i)) for i in web.outputs]
-        if len(set(ports)) != 1:  # It holds no port, or two that must not be one.
+        ports = {(npu.inputs[i], reads[i]) for i in web.inputs}
+        ports |= {(npu.outputs[i], writes[i]) for i in web.outputs}
+        if len(ports) != 1:  # It holds no port, or two that must not be one.
             continue
-        place, slot = ports[0]
-        if place and slot is not None and (web.outputs or not web.writes):
-            stop = place.offset + _rounded(place.size)
+        place, home = ports.pop()
+        if place and home and (web.outputs or not web.writes):
+            stop = place.offset + aligned(place.size)
             inside = place.offset == web.span.start and web.span.stop <= stop
-            if inside and (slot - place.offset) % ALIGNMENT == 0:
-                shifts[web] = slot - place.offset
+            if inside and (home[1] - place.offset) % ALIGNMENT == 0:
+                homes[web] = home
 
-    old = {web.span.start + shift: web for web, shift in shifts.items() if web.inputs}
-    for new in [web for web in shifts if not web.inputs]:
-        if (earlier := old.get(new.span.start + shifts[new])) and not all(
+    shifts = {web: offset - web.span.start for web, (_, offset) in homes.items()}
+    old = {home: web for web, home in homes.items() if web.inputs}
+    for new in [web for web in homes if not web.inputs]:
+        if (earlier := old.get(homes[new])) and not all(
             _in_order(read, shifts[earlier], write, shifts[new], instructions)
-            for read in earlier.reads + earlier.writes
+            for read in earlier.reads
             for write in new.writes
         ):
-            del shifts[new]
-    return shifts
+            del homes[new]
+    return {web: (region, shifts[web]) for web, (region, _) in homes.items()}
 
 
 def _in_order(
@@ -165,58 +176,3 @@ def _in_order(
 def _is_elementwise(operation: Compute) -> bool:
     reorders = operation.reversed_axis is not None or operation.order != (0, 1, 2)
     return not (operation.window or operation.sampling or reorders)
-
-
-def _unmoved(webs: Sequence[Web]) -> tuple[int, dict[Web, int]]:
-    return _rounded(max((web.span.stop for web in webs), default=0)), dict.fromkeys(webs, 0)
-
-
-def _packed(webs: Sequence[Web]) -> tuple[int, dict[Web, int]]:
-    """The arena's size and each web's shift: the largest first, each in the lowest gap it fits."""
-    groups = sorted(_entangled(webs).items(), key=lambda pair: -pair[0].span.size)
-    lifetimes = _lifetimes([whole for whole, _ in groups])
-    starts, stops = np.zeros((2, len(groups)), np.int64)
-    shifts: dict[Web, int] = {}
-    for i, (whole, members) in enumerate(groups):
-        origin = whole.span.start // ALIGNMENT * ALIGNMENT
-        size, start = _rounded(whole.span.stop) - origin, 0
-        others = np.flatnonzero(_meet(lifetimes[:, :i], whole))
-        for low, high in sorted(zip(starts[others].tolist(), stops[others].tolist(), strict=True)):
-            if start + size <= low:
-                break
-            start = max(start, high)
-        starts[i], stops[i] = start, start + size
-        shifts |= dict.fromkeys(members, start - origin)
-    return int(stops.max(initial=0)), shifts
-
-
-def _entangled(webs: Sequence[Web]) -> dict[Web, list[Web]]:
-    """Webs that Vela laid over each other while both live, as for work in place, move as one."""
-    lifetimes = _lifetimes(webs)
-    _, starts, stops = np.array([web.span for web in webs], np.int64).reshape(-1, 3).T
-    labels = np.arange(len(webs))
-    for web in webs:
-        touching = _meet(lifetimes, web) & (starts < web.span.stop) & (web.span.start < stops)
-        if len(found := np.unique(labels[touching])) > 1:
-            labels[np.isin(labels, found)] = found[0]
-    groups: dict[int, list[Web]] = {}
-    for label, web in zip(labels.tolist(), webs, strict=True):
-        groups.setdefault(label, []).append(web)
-    return {joined(members): members for members in groups.values()}
-
-
-def _lifetimes(webs: Sequence[Web]) -> NDArray[np.int64]:
-    return np.array([web.lifetime for web in webs], np.int64).reshape(-1, 4).T.copy()
-
-
-def _meet(lifetimes: NDArray[np.int64], web: Web) -> NDArray[np.bool_]:
-    """`Lifetime.precedes` for many at once: whether neither of each pair precedes the other."""
-    (first, first_transfer, last, drained), own = lifetimes, web.lifetime
-    before = (last < own.first) & (drained < own.first_transfer)
-    after = (own.last < first) & (own.drained < first_transfer)
-    meet: NDArray[np.bool_] = ~(before | after)
-    return meet
-
-
-def _rounded(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
