@@ -2,13 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
+from tosaic.errors import InvalidInput
 from tosaic.ir import unsupported
 
 OPERATORS = 100_000
 """Calls in the exported graph."""
 TENSOR_BYTES = 2**31 - 1
 """One tensor as float32. It is the most that TOSA can address."""
+FILE_BYTES = 2**31 - 1
+"""An ONNX or TFLite model with its weights. It is the most that a TOSA file can hold."""
+LOOP_PASSES = 4096
+"""Of one loop in such a file, which is unrolled. It is the limit on recurrent steps too."""
+NESTING = 32
+"""Of subgraphs and functions, which a damaged file can make call themselves."""
 
 
 def check_operators(count: int) -> None:
@@ -25,4 +33,12 @@ def check_tensor(shape: Sequence[int]) -> None:
             f"a tensor of shape {list(shape)} takes {size:,} bytes, and the limit is "
             f"{TENSOR_BYTES:,}",
             "use a smaller input or batch",
+        )
+
+
+def check_file(path: Path, size: int) -> None:
+    if size > FILE_BYTES:
+        raise InvalidInput(
+            f"{path} takes {size:,} bytes, and the limit is {FILE_BYTES:,}",
+            "compile a smaller model, or a part of this one",
         )

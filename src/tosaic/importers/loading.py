@@ -3,7 +3,9 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from tosaic.errors import InvalidInput
+from tosaic.extras import import_extra
 from tosaic.forking import avoid_inherited_threads
 from tosaic.importers import torch as pytorch
 from tosaic.importers.formats import format_of
@@ -43,8 +46,18 @@ def import_model(
 
 
 def _from_file(path: Path, example_inputs: Arguments | None) -> Imported:
-    format_of(path)
+    match format_of(path):
+        case "tflite":
+            return _read_with(import_module("tosaic.importers.tflite"), path, example_inputs)
+        case "onnx":
+            return _read_with(import_extra("tosaic.importers.onnx", "onnx"), path, example_inputs)
     return import_model(pytorch.load_exported(path), example_inputs)
+
+
+def _read_with(importer: ModuleType, path: Path, example_inputs: Arguments | None) -> Imported:
+    with torch.inference_mode(False), torch.no_grad():
+        imported: Imported = importer.import_file(path, example_inputs)
+    return imported
 
 
 def _from_programs(programs: Mapping[str, ExportedProgram], model: Model) -> Imported:

@@ -7,6 +7,7 @@ from functools import cache
 from tosaic.errors import InvalidInput, TosaicWarning
 from tosaic.ir import DType, Module, Node, Origin, Quant, TensorType, rebuild
 from tosaic.ops import Conv, FakeQuant
+from tosaic.quantize.bounds import Bounds
 from tosaic.quantize.groups import Group, find_groups
 
 
@@ -48,6 +49,7 @@ def drop_unstorable_scales(module: Module) -> Module:
 def apply_given_scales(module: Module) -> Module:
     graph, groups = module.graph, find_groups(module)
     types: dict[Group, TensorType] = {}
+    bounds = Bounds(groups)
 
     def type_of(node: Node, inputs: tuple[Node, ...]) -> TensorType:
         group = groups[node]
@@ -59,6 +61,8 @@ def apply_given_scales(module: Module) -> Module:
             x = inputs[0].type  # A step within one operator, such as a resize along one axis.
             peak = max(x.dtype.max - x.zero_point, x.zero_point - x.dtype.min) * x.scale
             return TensorType((), DType.INT16, Quant(peak / DType.INT16.max))
+        if bounded := bounds.type_of(group):
+            return bounded
         what = f"a tensor in {node.origin}" if node.inputs else "an input or a mutated buffer"
         raise InvalidInput(
             f"the model is quantised only in part: nothing gives the scale of {what}",

@@ -1,0 +1,209 @@
+"""What the importers of files share: a table of builders, and checks of what those build."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from tosaic import ops
+from tosaic.errors import TosaicError, Unsupported
+from tosaic.importers import limits
+from tosaic.ir import Const, DType, Node, constant, unsupported
+from tosaic.ir.graph import in_order
+from tosaic.ops.composites.arithmetic import remainder
+from tosaic.ops.composites.rearrange import numbered, rearranged
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_INCONSISTENT = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError)
+
+
+@dataclass(frozen=True)
+class Builder:
+    function: Callable[..., Any]
+    keywords: frozenset[str]
+    """Its keyword-only parameters. The others take tensors."""
+
+
+class Table(dict[str, Builder]):
+    def builds(self, names: str) -> Callable[[Function], Function]:
+        def enter(function: Function) -> Function:
+            parameters = inspect.signature(function).parameters.values()
+            keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+            self.update(dict.fromkeys(names.split(), Builder(function, keywords)))
+            return function
+
+        return enter
+
+    def define(self, entries: Mapping[str, Callable[..., Any]]) -> None:
+        for names, function in entries.items():
+            self.builds(names)(function)
+
+
+def invalid(cause: str) -> Unsupported:
+    return unsupported(
+        f"this operator is not valid: {cause}",
+        "check the shapes of the inputs, or export the model again",
+    )
+
+
+def require(condition: object, cause: str) -> None:
+    if not condition:
+        raise invalid(cause)
+
+
+def no_equivalent(what: str) -> Unsupported:
+    return unsupported(
+        f"tosaic has no equivalent of {what}",
+        "export the model without it, and do this step outside the model",
+    )
+
+
+def not_constant(role: str) -> Unsupported:
+    return unsupported(
+        f"the {role} of this operator must be constant, but depends on the model's input",
+        f"export the model with fixed shapes and a constant {role}",
+    )
+
+
+@contextmanager
+def distrusted() -> Iterator[None]:
+    """Builders assume operands that fit each other, and a file can hold any."""
+    try:
+        yield
+    except TosaicError:
+        raise
+    except (*_INCONSISTENT, TypeError, ValueError) as error:
+        raise invalid(summary(error)) from error
+
+
+def summary(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
+class Budget:
+    """Holds one model to the limits on size, however its loops and functions multiply it."""
+
+    def __init__(self) -> None:
+        self._calls = self._depth = self._bytes = 0
+        self._checked: set[Node] = set()
+
+    @property
+    def spent(self) -> bool:
+        return self._calls > limits.OPERATORS
+
+    def count_call(self) -> None:
+        self._calls += 1
+        limits.check_operators(self._calls)
+
+    def count_constant(self, size: int) -> None:
+        """The bytes of one that is about to be computed. A small file can ask for any number."""
+        if self._bytes + size > limits.FILE_BYTES:
+            raise unsupported(
+                f"the constants that the model computes pass {limits.FILE_BYTES:,} bytes, "
+                "which is the limit",
+                "compile a smaller model, or a part of this one",
+            )
+        self._bytes += size
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        require(self._depth < limits.NESTING, f"graphs nest more than {limits.NESTING} deep")
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+    def passes(self) -> Iterator[int]:
+        yield from range(limits.LOOP_PASSES + 1)
+        raise unsupported(
+            f"this loop makes more than {limits.LOOP_PASSES:,} passes, which is the limit",
+            "export one pass of it, and repeat that on the device",
+        )
+
+    def check(self, y: Node) -> Node:
+        """Looks at each node that is new, since a later stage would take its shape on trust."""
+        fresh = in_order([y], known=self._checked)
+        for node in fresh:
+            check_shape(node.shape)
+        self._checked.update(fresh)
+        return y
+
+
+def check_shape(shape: Sequence[int]) -> None:
+    if any(size < 1 for size in shape):
+        raise unsupported(
+            f"a tensor here has the shape {list(shape)}, and TOSA has no empty tensors",
+            "check the shapes of the inputs",
+        )
+    limits.check_tensor(shape)
+
+
+def folded(y: Node) -> Node:
+    """A result that depends on constants alone. Weights that only move keep their given scales."""
+    values: dict[Node, Const] = {}
+    for node in in_order([y]):
+        if isinstance(node.op, Const):
+            values[node] = node.op
+            continue
+        operands = [values[x] for x in node.inputs]
+        scale = operands[0].scale
+        moves = isinstance(node.op, ops.Reshape | ops.Permute | ops.Take)
+        values[node] = Const(
+            node.op.evaluate(*(x.value for x in operands)).to(node.dtype.storage),
+            node.dtype,
+            node.op.evaluate(scale) if moves and scale is not None else None,
+        )
+    return values[y]()
+
+
+def permuted(x: Node, order: Sequence[int]) -> Node:
+    """Unlike `ops.permute`, checks the order, and keeps a constant constant."""
+    require(sorted(axis_of(x, i) for i in order) == [*range(x.rank)], f"{order} is no permutation")
+    return ops.permute(x, order) if x.value is None else folded(ops.permute(x, order))
+
+
+def axis_of(x: Node, axis: int, added: int = 0) -> int:
+    """A negative axis counts from the end, of x with `added` more axes."""
+    rank = x.rank + added
+    require(-rank <= axis < rank, f"a tensor of rank {rank} has no axis {axis}")
+    return axis % rank
+
+
+def moved(move: Callable[..., Tensor], *sources: Node) -> Node:
+    """Any rearrangement, from what it does to the positions of the elements."""
+    return rearranged(sources, move(*numbered(sources)))
+
+
+def wrapped(x: Node, dtype: torch.dtype) -> Node:
+    """The low bits of an integer, which are all that a narrow type keeps."""
+    if x.dtype is not DType.INT32 or dtype.is_floating_point or dtype.itemsize > 2:
+        return x
+    low, count = torch.iinfo(dtype).min, 1 << 8 * dtype.itemsize
+    source = x.inputs[0] if isinstance(x.op, ops.Reshape | ops.Cast) else x
+    if source.dtype is DType.BOOL or (
+        isinstance(source.op, ops.ArgMax) and source.inputs[0].shape[source.op.axis] <= low + count
+    ):
+        return x
+    return ops.add(remainder(ops.sub(x, low), count, DType.INT32, "floor"), low)
+
+
+def filled(shape: Sequence[int], value: Node) -> Node:
+    check_shape(shape)
+    require(value.size == 1, "it needs one value to fill with")
+    if value.value is None:
+        return ops.expand(ops.reshape(value, ()), shape)
+    return constant(value.value.reshape(()).expand(tuple(shape)), value.dtype)
+
+
+def shaped(x: Node, shape: Sequence[int]) -> Node:
+    """Unlike `ops.reshape`, checks the size, and keeps a constant constant."""
+    y = ops.reshape(x, shape)
+    require(math.prod(y.shape) == x.size, f"{list(x.shape)} cannot become {list(shape)}")
+    return y if x.value is None else folded(y)

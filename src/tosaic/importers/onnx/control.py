@@ -1,0 +1,118 @@
+"""Branches and loops. An NPU's program is fixed, so both branches run and loops are unrolled."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import GraphProto
+
+from tosaic import ops
+from tosaic.errors import Unsupported
+from tosaic.importers import Refused, layers
+from tosaic.importers.building import Budget, axis_of, folded, no_equivalent, require, shaped
+from tosaic.importers.onnx.calls import Call
+from tosaic.importers.onnx.values import Anything, Unknown, Value
+from tosaic.ir import DType, Node, unsupported
+from tosaic.ir.graph import in_order
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Runs a subgraph in the scope of the node that holds it."""
+
+    run: Callable[[GraphProto, Mapping[str, Anything]], list[Anything]]
+    budget: Budget
+
+    def __call__(self, graph: GraphProto, *arguments: Anything | None) -> list[Anything]:
+        pairs = zip(graph.input, arguments, strict=True)
+        results = self.run(graph, {x.name: value for x, value in pairs if value is not None})
+        if unknown := [y.node for y in results if isinstance(y, Unknown)]:
+            refused = (x.op for x in in_order(unknown) if isinstance(x.op, Refused))
+            raise Unsupported(obstacle for op in refused for obstacle in op.obstacles)
+        return results
+
+
+def _tensor(x: Anything | None) -> Value:
+    if not isinstance(x, Value):
+        raise no_equivalent("a sequence that a branch chooses or a loop stacks")
+    return x
+
+
+def _value(y: Node, like: Value, operands: Sequence[Value]) -> Value:
+    return Value(folded(y) if all(x.is_constant for x in operands) else y, like.dtype)
+
+
+def branch(run: Runner, call: Call) -> list[Anything]:
+    condition = _tensor(call.operands[0])
+    yes, no = call.attributes["then_branch"], call.attributes["else_branch"]
+    if condition.is_constant:
+        return run(yes if condition.array().item() else no)
+    pairs = list(zip(map(_tensor, run(yes)), map(_tensor, run(no)), strict=True))
+    if any((x.shape, x.dtype) != (y.shape, y.dtype) for x, y in pairs):
+        raise unsupported(
+            "these branches differ in shape, and the NPU needs fixed shapes",
+            "make the choice outside the model",
+        )
+    choice = ops.cast(shaped(condition.node, ()), DType.BOOL)
+    return [Value(ops.where(choice, x.node, y.node), x.dtype) for x, y in pairs]
+
+
+def _stacked(steps: Sequence[Anything], axis: int = 0) -> Value:
+    parts = list(map(_tensor, steps))
+    y = layers.joined([shaped(x.node, (1, *x.shape)) for x in parts], 0)
+    return _value(ops.move_axis(y, 0, axis_of(y, axis)), parts[0], parts)
+
+
+def loop(run: Runner, call: Call) -> list[Anything]:
+    most, condition, *given = call.operands
+    carried: list[Anything] = [x for x in given if x is not None]
+    count = None if most is None else _tensor(most).array("number of passes").item()
+    again, rows = condition or Value.of(np.array(True)), []
+    for i in run.budget.passes():
+        stopped = condition is not None and not _tensor(again).array("number of passes").item()
+        if stopped or (count is not None and i >= count):
+            break
+        again, *results = run(call.attributes["body"], Value.of(np.array(i)), again, *carried)
+        carried, row = results[: len(carried)], results[len(carried) :]
+        rows.append(row)
+    require(rows or len(call.node.output) == len(carried), "it stacks the results of no pass")
+    return [*carried, *map(_stacked, zip(*rows, strict=True))]
+
+
+def scan(run: Runner, call: Call) -> list[Anything]:
+    if call.schema.since_version < 9:
+        raise no_equivalent("Scan of opset 8")
+    count, body = call.attributes["num_scan_inputs"], call.attributes["body"]
+
+    def option(name: str, i: int) -> int:
+        return int(call.attributes[name][i]) if name in call.attributes else 0
+
+    def slices(i: int, x: Value) -> list[Value]:
+        rows = ops.move_axis(x.node, axis_of(x.node, option("scan_input_axes", i)), 0)
+        steps = zip(range(rows.shape[0]), run.budget.passes(), strict=False)
+        parts = [shaped(ops.narrow(rows, 0, at, 1), rows.shape[1:]) for at, _ in steps]
+        return [_value(y, x, [x]) for y in parts][
+            :: -1 if option("scan_input_directions", i) else 1
+        ]
+
+    carried: list[Anything] = list(map(_tensor, call.operands[:-count]))
+    rows = []
+    scanned = [slices(i, _tensor(x)) for i, x in enumerate(call.operands[-count:])]
+    for step in zip(*scanned, strict=True):
+        results = run(body, *carried, *step)
+        carried = results[: len(carried)]
+        rows.append(results[len(carried) :])
+    return carried + [
+        _stacked(
+            steps[:: -1 if option("scan_output_directions", i) else 1],
+            option("scan_output_axes", i),
+        )
+        for i, steps in enumerate(zip(*rows, strict=True))
+    ]
+
+
+TABLE: dict[str, Callable[[Runner, Call], list[Anything]]] = {
+    "If": branch,
+    "Loop": loop,
+    "Scan": scan,
+}

@@ -1,0 +1,213 @@
+"""Runs a TFLite model's operators on nodes, which leaves the semantic graph behind."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tosaic import ops
+from tosaic.errors import InvalidInput, Unsupported
+from tosaic.importers import Imported, Refused
+from tosaic.importers.building import (
+    Budget,
+    check_shape,
+    distrusted,
+    folded,
+    no_equivalent,
+    not_constant,
+    require,
+    shaped,
+    wrapped,
+)
+from tosaic.importers.recovery import recover_composites
+from tosaic.importers.signature import Declared, as_imported, identifiers, input_shapes
+from tosaic.importers.tflite import tensors
+from tosaic.importers.tflite.operators import TABLE, activated
+from tosaic.importers.tflite.reader import Operator, Subgraph, Tensor, read
+from tosaic.importers.tflite.state import State
+from tosaic.ir import DType, Graph, Input, Node, Origin, TensorType, located, unsupported
+
+_Values = dict[Tensor, Node]
+
+_BIASED = {
+    "CONV_2D": (0, 1, 2),
+    "DEPTHWISE_CONV_2D": (0, 1, 2),
+    "FULLY_CONNECTED": (0, 1, 2),
+    "TRANSPOSE_CONV": (2, 1, 3),
+    "SVDF": (4, 2, 3),
+}
+"""The operands x, weight and bias. Kernels give the bias the scale of the other two's product."""
+_WRAPPING = frozenset({"ADD", "SUB", "MUL", "NEG", "CAST", "ABS", "SQUARE", "SUM"})
+
+
+def import_file(path: Path, example_inputs: Any = None) -> Imported:
+    main, *_ = subgraphs = read(path)
+    if any(op.name == "CUSTOM ethos-u" for graph in subgraphs for op in graph.operators):
+        raise InvalidInput(
+            f"{path} has already been compiled for an Ethos-U, so it holds commands and no network",
+            "give the file that Vela was given",
+        )
+    shapes = input_shapes(list(map(_declared, main.inputs)), example_inputs)
+    names = identifiers((x.name for x in main.inputs), "input")
+    ports = list(map(tensors.port, names, main.inputs, shapes))
+    inputs = []
+    for port, tensor in zip(ports, main.inputs, strict=True):
+        check_shape(port.shape)
+        inputs.append(Input(port.name, TensorType(port.shape, tensors.kind(tensor)))())
+
+    interpreter = _Interpreter(path.name, subgraphs)
+    results = interpreter.run(main, list(map(tensors.rounded, inputs, main.inputs)))
+    for y in results:
+        check_shape(y.shape)
+    outputs = [tensors.port(t.name, t, y.shape) for t, y in zip(main.outputs, results, strict=True)]
+    graph, initial = interpreter.state.attached(Graph(tuple(inputs), tuple(results)))
+    return as_imported(recover_composites(graph), initial, ports, outputs)
+
+
+def _declared(x: Tensor) -> Declared:
+    sizes = tuple("" if axis in x.open_axes else size for axis, size in enumerate(x.shape))
+    return Declared(x.name, sizes, default=x.shape)
+
+
+class _Interpreter:
+    def __init__(self, file: str, subgraphs: Sequence[Subgraph]) -> None:
+        self.state, self._budget = State(), Budget()
+        self._file, self._subgraphs = file, subgraphs
+        self._constants: _Values = {}
+
+    def run(self, graph: Subgraph, arguments: Sequence[Node]) -> list[Node]:
+        require(len(arguments) == len(graph.inputs), "a subgraph has the wrong number of inputs")
+        values = dict(zip(graph.inputs, arguments, strict=True))
+        with self._budget.nested():
+            for index, op in enumerate(graph.operators):
+                # The converter joins the names of all the layers that it fused.
+                name = op.outputs[0].name.partition(";")[0] if op.outputs else ""
+                place = f"{self._file}, operator {index}"
+                with located(Origin(((name or f"operator_{index}", op.name),), place)):
+                    self._budget.count_call()
+                    values.update(zip(op.outputs, self._results(op, values), strict=True))
+        with distrusted():
+            return [self._value(y, values) for y in graph.outputs]
+
+    def _results(self, op: Operator, values: _Values) -> list[Node]:
+        operands = [values[x] for x in op.inputs if x in values]
+        try:
+            with distrusted():
+                results = self._call(op, values)
+                require(len(results) == len(op.outputs), "it has the wrong number of results")
+                return results
+        except Unsupported as error:
+            if self._budget.spent or not op.outputs:
+                raise
+            # A refused operand's shape is only the file's word, which may be out of date.
+            guessed = any(isinstance(x.op, Refused) for x in operands)
+            obstacles = () if guessed and op.name in TABLE else error.obstacles
+            return [Refused(obstacles, _stand_in(y))(*operands) for y in op.outputs]
+
+    def _value(self, tensor: Tensor, values: _Values) -> Node:
+        if tensor in values:
+            return values[tensor]
+        if tensor.is_variable:
+            return self.state.read(tensor, tensor)
+        if tensor not in self._constants:
+            empty = 0 in tensor.shape
+            require(tensor.data is not None or empty, f"nothing gives {tensor.name} a value")
+            self._constants[tensor] = tensors.as_constant(tensor)
+        return self._constants[tensor]
+
+    def _call(self, op: Operator, values: _Values) -> list[Node]:
+        def operand(tensor: Tensor | None) -> Node:
+            require(tensor is not None, "it lacks an operand")
+            assert tensor is not None
+            return self._value(tensor, values)
+
+        match op.name:
+            case "VAR_HANDLE":
+                return [self.state.handle(op.options["container"], op.options["shared_name"])]
+            case "READ_VARIABLE":
+                return [self.state.read(operand(op.inputs[0]), op.outputs[0])]
+            case "ASSIGN_VARIABLE":
+                handle, value = map(operand, op.inputs)
+                assert op.inputs[1] is not None
+                self.state.write(handle, op.inputs[1], value)
+                return []
+            case "CALL_ONCE":
+                with self.state.initialising():
+                    return self.run(self._subgraphs[op.options["init_subgraph_index"]], [])
+            case "WHILE":
+                return self._loop(op, list(map(operand, op.inputs)))
+            case "IF":
+                return self._branch(op, *map(operand, op.inputs))
+        if op.name not in TABLE:
+            raise no_equivalent(op.name.replace("CUSTOM", "the custom operator"))
+        return self._build(op, [x and operand(x) for x in op.inputs])
+
+    def _build(self, op: Operator, operands: list[Node | None]) -> list[Node]:
+        builder = TABLE[op.name]
+        if op.name in _BIASED and (bias := _integer_bias(op)):
+            operands[_BIASED[op.name][2]] = bias
+        options = {**op.options, "operator": op}
+        built = builder.function(
+            *operands, **{k: options[k] for k in builder.keywords & {*options}}
+        )
+        results: list[Node] = [built] if isinstance(built, Node) else list(built)
+        if "fused_activation_function" not in builder.keywords:
+            results[0] = activated(results[0], options.get("fused_activation_function", 0))
+
+        variables = [x for x in op.inputs if x and x.is_variable] * (len(results) > len(op.outputs))
+        fixed = all(x is None or x.value is not None for x in operands)
+        for i, (y, tensor) in enumerate(zip(results, [*op.outputs, *variables], strict=True)):
+            require(y.dtype is tensors.kind(tensor), f"{tensor.name} has the wrong type")
+            y = wrapped(y, tensors.torch_dtype(tensor)) if op.name in _WRAPPING else y
+            if y.size:
+                self._budget.check(y)
+            results[i] = tensors.rounded(folded(y) if fixed else y, tensor)
+        for tensor, y in zip(variables, results[len(op.outputs) :], strict=True):
+            self.state.write(tensor, tensor, y)
+        return results[: len(op.outputs)]
+
+    def _loop(self, op: Operator, carried: list[Node]) -> list[Node]:
+        test, body = (self._subgraphs[op.options[f"{x}_subgraph_index"]] for x in ("cond", "body"))
+        for _ in self._budget.passes():
+            (again,) = self.run(test, carried)
+            if isinstance(again.op, Refused):
+                return [Refused((), _stand_in(y))(again, *carried) for y in op.outputs]
+            if again.value is None:
+                raise not_constant("number of passes")
+            if not again.value.item():
+                break
+            carried = self.run(body, carried)
+        return carried
+
+    def _branch(self, op: Operator, condition: Node, *operands: Node) -> list[Node]:
+        yes, no = (self._subgraphs[op.options[f"{x}_subgraph_index"]] for x in ("then", "else"))
+        if condition.value is not None:
+            return self.run(yes if condition.value.item() else no, operands)
+        before = self.state.writes
+        pairs = list(zip(self.run(yes, operands), self.run(no, operands), strict=True))
+        if self.state.writes != before or any(x.type != y.type for x, y in pairs):
+            raise unsupported(
+                "these branches write to state or differ in shape, and an NPU must run both",
+                "make the choice outside the model",
+            )
+        require(condition.dtype is DType.BOOL, "its condition is not a boolean")
+        chosen = (ops.where(shaped(condition, ()), x, y) for x, y in pairs)
+        return list(map(tensors.rounded, chosen, op.outputs))
+
+
+def _integer_bias(op: Operator) -> Node | None:
+    x, weight, bias = (op.inputs[i] if i < len(op.inputs) else None for i in _BIASED[op.name])
+    if not (x and weight and bias and bias.data is not None and "INT" in bias.type):
+        return None
+    require(tensors.is_quantised(x) and tensors.is_quantised(weight), "its bias has no scale")
+    return tensors.as_constant(bias, x.scales.astype(np.float64) * weight.scales)
+
+
+def _stand_in(tensor: Tensor) -> TensorType:
+    """The type of a refused result, as the file has it, if the graph can hold that."""
+    try:
+        check_shape(tensor.shape)
+        return TensorType(tensor.shape, tensors.kind(tensor))
+    except Unsupported:
+        return TensorType((), DType.FLOAT32)

@@ -1,0 +1,164 @@
+"""Element-wise operators and reductions."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+
+from tosaic import ops
+from tosaic.importers import layers
+from tosaic.importers.building import axis_of, no_equivalent, require, shaped
+from tosaic.importers.tflite import tensors
+from tosaic.importers.tflite.operators.table import builds, define, reals, scalar, vector
+from tosaic.importers.tflite.reader import Operator
+from tosaic.ir import DType, Node, high_precision
+from tosaic.ops.composites import activations, arithmetic, functions, ordering, reductions
+from tosaic.ops.composites.quantized import fake_quantize
+from tosaic.ops.composites.values import converted
+
+
+def _of_reals(function: Callable[..., Node]) -> Callable[..., Node]:
+    def build(*operands: Node) -> Node:
+        reals(*operands)
+        return function(*operands)
+
+    return build
+
+
+def _alike(function: Callable[..., Node]) -> Callable[..., Node]:
+    def build(*operands: Node) -> Node:
+        require(len({x.dtype for x in operands}) == 1, "its operands differ in type")
+        return function(*operands)
+
+    return build
+
+
+def _squared_difference(x: Node, y: Node) -> Node:
+    with high_precision():
+        difference = ops.sub(x, y)
+    return ops.mul(difference, difference)
+
+
+def _divide(x: Node, y: Node) -> Node:
+    return arithmetic.quotient(x, y, x.dtype, "trunc" if x.dtype is DType.INT32 else None)
+
+
+@builds("SELECT SELECT_V2")
+def select(condition: Node, yes: Node, no: Node, *, operator: Operator) -> Node:
+    require(condition.dtype is DType.BOOL and yes.dtype is no.dtype, "its types do not fit")
+    if operator.name == "SELECT" and condition.rank == 1:  # It chooses whole rows.
+        condition = shaped(condition, (-1, *(1,) * (yes.rank - 1)))
+    return arithmetic.select(condition, yes, no, yes.dtype)
+
+
+@builds("CAST")
+def cast(x: Node, *, operator: Operator) -> Node:
+    if any(t and tensors.is_quantised(t) for t in (*operator.inputs, *operator.outputs)):
+        raise no_equivalent("a cast of a quantised tensor's raw values")
+    return converted(x, tensors.kind(operator.outputs[0]))
+
+
+@builds("FAKE_QUANT")
+def fake_quant(x: Node, *, min: float, max: float, num_bits: int, narrow_range: bool) -> Node:
+    """The range moves a little, so that 0 is one of its values."""
+    reals(x)
+    require(min < max and 2 <= num_bits <= 16, "it has no range")
+    low, high = int(narrow_range), (1 << num_bits) - 1
+    step = (max - min) / (high - low)
+    zero = sorted([low, int(low - min / step + 0.5), high])[1]
+    return fake_quantize(x, step, zero, low, high)
+
+
+def _without(y: Node, axes: Sequence[int]) -> Node:
+    return ops.reshape(y, [size for axis, size in enumerate(y.shape) if axis not in axes])
+
+
+def _reduction(function: Callable[[Node, list[int]], Node]) -> Callable[..., Node]:
+    def build(x: Node, axes: Node, *, keep_dims: bool = False) -> Node:
+        over = sorted({axis_of(x, axis) for axis in vector(axes, "axes")})
+        return function(x, over) if keep_dims else _without(function(x, over), over)
+
+    return build
+
+
+def _mean(x: Node, axes: list[int]) -> Node:
+    reals(x)
+    return ops.mean(x, axes)
+
+
+def _position(function: Callable[[Node, int], Node], x: Node, axis: Node) -> Node:
+    along = axis_of(x, scalar(axis, "axis"))
+    return _without(function(x, along), [along])
+
+
+@builds("TOPK_V2")
+def top_k(x: Node, k: Node) -> list[Node]:
+    require(0 < scalar(k, "k") <= x.shape[-1], "k is out of range")
+    return ordering.topk(x, scalar(k, "k"), -1, largest=True)
+
+
+@builds("CUMSUM")
+def cumsum(x: Node, axis: Node, *, exclusive: bool = False, reverse: bool = False) -> Node:
+    first = 0 if exclusive else None
+    return layers.running(reductions.cumsum, x, scalar(axis, "axis"), first, reverse)
+
+
+for _name, _function in {
+    "ATAN2": functions.atan2,
+    "CEIL": functions.ceil,
+    "COS": functions.cos,
+    "DEQUANTIZE QUANTIZE": lambda x: x,
+    "ELU": partial(activations.elu, alpha=1),
+    "EXP": functions.exp,
+    "FLOOR": functions.floor,
+    "HARD_SWISH": activations.hardswish,
+    "LOG": functions.log,
+    "LOGISTIC": functions.sigmoid,
+    "PRELU": activations.leaky_relu,
+    "ROUND": functions.round_half_even,
+    "RSQRT": functions.rsqrt,
+    "SIN": functions.sin,
+    "SQRT": functions.sqrt,
+    "TANH": functions.tanh,
+}.items():
+    builds(_name)(_of_reals(_function))
+
+for _name, _function in {
+    "ABS": functions.magnitude,
+    "ADD": ops.add,
+    "ADD_N": lambda *terms: reduce(ops.add, terms),
+    "DIV": _divide,
+    "EQUAL": ops.equal,
+    "FLOOR_DIV": lambda x, y: arithmetic.quotient(x, y, x.dtype, "floor"),
+    "FLOOR_MOD": lambda x, y: arithmetic.remainder(x, y, x.dtype, "floor"),
+    "GREATER": ops.greater,
+    "GREATER_EQUAL": ops.greater_equal,
+    "LESS": lambda x, y: ops.greater(y, x),
+    "LESS_EQUAL": lambda x, y: ops.greater_equal(y, x),
+    "LOGICAL_NOT": ops.logical_not,
+    "MAXIMUM LOGICAL_OR": ops.maximum,
+    "MINIMUM LOGICAL_AND": ops.minimum,
+    "MUL": ops.mul,
+    "NEG": lambda x: ops.mul(x, -1),
+    "NOT_EQUAL": arithmetic.differ,
+    "POW": arithmetic.power,
+    "RELU": partial(arithmetic.clamp, min=0),
+    "RELU6": partial(arithmetic.clamp, min=0, max=6),
+    "RELU_0_TO_1": partial(arithmetic.clamp, min=0, max=1),
+    "RELU_N1_TO_1": partial(arithmetic.clamp, min=-1, max=1),
+    "SIGN": functions.sign,
+    "SQUARE": lambda x: ops.mul(x, x),
+    "SQUARED_DIFFERENCE": _squared_difference,
+    "SUB": ops.sub,
+}.items():
+    builds(_name)(_alike(_function))
+
+define({
+    "LEAKY_RELU": lambda x, *, alpha=0.0: activations.leaky_relu(x, alpha),
+    "GELU": lambda x, *, approximate=False: activations.gelu(x, "tanh" if approximate else "none"),
+    "SUM": _reduction(ops.total),
+    "MEAN": _reduction(_mean),
+    "REDUCE_PROD": _reduction(layers.product),
+    "REDUCE_MAX REDUCE_ANY": _reduction(ops.largest),
+    "REDUCE_MIN REDUCE_ALL": _reduction(ops.smallest),
+    "ARG_MAX": partial(_position, reductions.argmax),
+    "ARG_MIN": partial(_position, reductions.argmin),
+})  # fmt: skip

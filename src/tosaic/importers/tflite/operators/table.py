@@ -1,0 +1,52 @@
+"""The table from TFLite's operators to builders, and the conventions that keep each entry short.
+
+- A builder takes the operands by position, as nodes of real numbers where the file has a scale.
+  One that the file leaves out is None.
+- It takes options by their names in the schema, and `operator` is the file's own record.
+- Its results have their exact shapes, and are then rounded as the file says.
+- A fused activation is applied for it, unless it asks for that option.
+- After its results, it may return the next value of each operand that is a variable.
+"""
+
+from typing import Any
+
+from tosaic import ops
+from tosaic.importers.building import Table, no_equivalent, not_constant, require
+from tosaic.ir import DType, Node
+from tosaic.ops.composites.arithmetic import clamp
+
+TABLE = Table()
+builds, define = TABLE.builds, TABLE.define
+
+NONE, RELU, RELU_N1_TO_1, RELU6, TANH = range(5)
+_BOUNDS = {RELU: (0, None), RELU_N1_TO_1: (-1, 1), RELU6: (0, 6)}
+
+
+def activated(x: Node, function: int) -> Node:
+    if function in _BOUNDS:
+        return clamp(x, *_BOUNDS[function])
+    if function not in (NONE, TANH):
+        raise no_equivalent(f"fused activation {function}")
+    return ops.Function("TANH")(x) if function == TANH else x
+
+
+def numbers(x: Node, role: str) -> Any:
+    """An operand that holds sizes or axes, as nested lists."""
+    if x.value is None:
+        raise not_constant(role)
+    require(x.dtype is DType.INT32, f"its {role} is not made of integers")
+    return x.value.tolist()
+
+
+def vector(x: Node, role: str) -> list[int]:
+    return numbers(x, role) if x.rank == 1 else [scalar(x, role)]
+
+
+def scalar(x: Node, role: str) -> int:
+    numbers(x, role)
+    assert x.value is not None
+    return int(x.value.item())
+
+
+def reals(*operands: Node | None) -> None:
+    require(all(not x or x.dtype is DType.FLOAT32 for x in operands), "an operand has no scale")
