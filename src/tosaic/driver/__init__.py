@@ -10,6 +10,7 @@ from tosaic.driver.budgets import check_budgets
 from tosaic.driver.candidate import Context
 from tosaic.driver.dump import Dump
 from tosaic.driver.options import Options
+from tosaic.driver.placement import absorb_moves, place
 from tosaic.driver.port_requests import constrain_ports, resolve_ports
 from tosaic.driver.selection import select
 from tosaic.driver.summary import summarise
@@ -31,8 +32,10 @@ def compile_imported(
     # In float, and free of data.
     module = dump("imported", constrain_ports(imported.module, ports, options))
     module = dump("simplified", simplify(module, options.target.floating))
+    if options.cpu:
+        module = dump("placed", place(module, backend, options))
     module, layouts = lay_out(module, {name: each.layout for name, each in ports.items()})
-    module = legalize(dump("laid-out", module), backend.legalization)
+    module = legalize(dump("laid-out", absorb_moves(module)), backend.legalization)
     module = dump("legalised", drop_unstorable_scales(module))
 
     # A search for a budget or a floor runs the later stages on each of its candidates.

@@ -65,6 +65,8 @@ class Boundary:
             describe_structure(interface.out_spec, interface.literals),
             lowered.reads,
             lowered.writes,
+            interface.counts,
+            interface.overflow,
         )
 
     def state(self, lowered: Module) -> Iterator[State]:

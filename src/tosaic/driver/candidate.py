@@ -1,20 +1,29 @@
 """One choice of types, and the later stages on it. Each runs once, and only if it is asked for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+
+from torch import Tensor
 
 from tosaic.driver.boundary import Boundary
+from tosaic.driver.division import Part, divide
 from tosaic.driver.options import Options
 from tosaic.driver.validation import Accuracy, Validator
 from tosaic.errors import GoalNotMet
-from tosaic.ir import Module
+from tosaic.ir import Graph, Module, evaluate
 from tosaic.program import Executable, MemoryPlan, Method, plan_memory
+from tosaic.program.executable import run_steps
 from tosaic.program.memory import state_bytes
+from tosaic.program.steps import CpuStep, Step, TosaStep
 from tosaic.quantize import Applied, Plan, apply
+from tosaic.targets import cpu
 from tosaic.targets.backend import Backend
 from tosaic.targets.built import Built
 from tosaic.tosa import serialize
+
+Example = tuple[Sequence[Tensor], Sequence[Tensor]]
+"""A graph's stored inputs and outputs."""
 
 
 @dataclass(frozen=True)
@@ -37,39 +46,91 @@ class Usage:
     flash: int
     seconds: float
     cycles: int
+    """The NPU's."""
+    cpu_cycles: int = 0
+    macs: int = 0
 
     @staticmethod
-    def of(executable: Executable, plan: MemoryPlan) -> "Usage":
-        slowest = max(executable.npu_programs(), key=lambda npu: npu.cycles)
-        memory = plan.sram_bytes, plan.dram_bytes, plan.constant_bytes
-        return Usage(*memory, slowest.seconds, slowest.cycles)
+    def of(executable: Executable, plan: MemoryPlan, methods: Iterable[str] = ()) -> "Usage":
+        """Of some methods, or by default of all."""
+
+        def usage(name: str) -> Usage:
+            method = executable.methods[name]
+            programs = list(method.npu_programs())
+            on_cpu = 0 if method.only_step else plan.arenas[name].cpu_cycles
+            seconds = sum(npu.seconds for npu in programs) + on_cpu / plan.clock_hz
+            cycles, macs = sum(npu.cycles for npu in programs), sum(npu.macs for npu in programs)
+            memory = plan.sram_bytes, plan.dram_bytes, plan.constant_bytes
+            return Usage(*memory, seconds, cycles, on_cpu, macs)
+
+        return max(map(usage, methods or executable.methods), key=lambda each: each.seconds)
 
 
 class Candidate:
+    """What the target runs is keyed by its function's name or, as a part of one, "NAME.stepN"."""
+
     def __init__(self, context: Context, validator: Validator, typed: Module) -> None:
         self.context, self._validator = context, validator
         self.typed = context.boundary.converted(typed)
         self.state = tuple(context.boundary.state(self.typed))
+        self._divisions = {name: divide(graph) for name, graph in self.typed.functions.items()}
+        self._parts: dict[str, dict[str, Part]] = {
+            name: {name if x.is_whole else f"{name}.step{i}": p for i, p in enumerate(x.parts)}
+            for name, x in self._divisions.items()
+        }
+        parts = {key: part for each in self._parts.values() for key, part in each.items()}
+        self._npu_parts = {key: part for key, part in parts.items() if not part.on_cpu}
+        self._cpu_steps = {
+            key: CpuStep(part.inputs, part.outputs, cpu.quantise_tables(part.graph))
+            for key, part in parts.items()
+            if part.on_cpu
+        }
         self._built: dict[str, dict[str, Built]] = {}
+        self.examples: dict[str, Example] = {}
+        """What each of the target's parts last took and gave."""
+
+    def parts(self, functions: Iterable[str]) -> list[str]:
+        """The keys of what the target runs of some functions."""
+        return [key for name in functions for key in self._parts[name] if key in self._npu_parts]
 
     def built(self, effort: str = "default") -> dict[str, Built]:
         if effort not in self._built:
             backend, goals = self.context.backend, self.context.options.goals
-            goals = replace(goals, effort=effort, state_bytes=state_bytes(self.state))
-            functions = self.typed.functions.items()
-            self._built[effort] = {name: backend.build(graph, goals) for name, graph in functions}
+            goals, held = replace(goals, effort=effort), state_bytes(self.state)
+            self._built[effort] = {
+                key: backend.build(part.graph, replace(goals, state_bytes=held + part.bystanders))
+                for key, part in self._npu_parts.items()
+            }
         return self._built[effort]
 
     @cached_property
-    def lowered(self) -> Module:
+    def lowered(self) -> dict[str, Graph]:
         """Every lowering gives the same bits, so one that has been built already will do."""
         for built in self._built.values():
-            return Module({name: x.graph for name, x in built.items()}, self.typed.state)
-        return self.typed.map(self.context.backend.lower)
+            return {key: x.graph for key, x in built.items()}
+        return {key: self.context.backend.lower(x.graph) for key, x in self._npu_parts.items()}
 
     @cached_property
     def accuracy(self) -> Accuracy:
-        return self._validator.measure(self.lowered)
+        ports = {name: self._ports(name, self.lowered) for name in self._divisions}
+        return self._validator.measure(Module(ports, self.typed.state), self.run)
+
+    def run(self, function: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """From the stored inputs and state, to the stored outputs and state."""
+
+        def on_target(key: str, *inputs: Tensor) -> Sequence[Tensor]:
+            graph = self.lowered[key]
+            shaped = [x.reshape(node.shape) for x, node in zip(inputs, graph.inputs, strict=True)]
+            self.examples[key] = shaped, evaluate(graph, shaped)
+            return self.examples[key][1]
+
+        parts = self._parts[function]
+        steps = [Step(part.inputs, part.outputs) for part in parts.values()]
+        runners = [
+            self._cpu_steps[key].run if part.on_cpu else partial(on_target, key)
+            for key, part in parts.items()
+        ]
+        return run_steps(steps, runners, inputs, self._divisions[function].results)
 
     @cached_property
     def usage(self) -> Usage | None:
@@ -85,10 +146,27 @@ class Candidate:
 
     def executable(self, built: Mapping[str, Built] | None = None) -> Executable:
         """Without `built`, one that only the simulator can run."""
-        built = built or {n: Built(f, serialize(f)) for n, f in self.lowered.functions.items()}
-        signature = self.context.boundary.signature
-        methods = {n: Method.whole(signature(n, x.graph), x.tosa, x.npu) for n, x in built.items()}
+        if built is None:
+            built = {key: Built(graph, serialize(graph)) for key, graph in self.lowered.items()}
+        graphs, methods = {key: x.graph for key, x in built.items()}, {}
+        for name, parts in self._parts.items():
+            steps = tuple(
+                self._cpu_steps[key]
+                if part.on_cpu
+                else TosaStep(part.inputs, part.outputs, built[key].tosa, built[key].npu)
+                for key, part in parts.items()
+            )
+            signature = self.context.boundary.signature(name, self._ports(name, graphs))
+            methods[name] = Method(signature, steps, self._divisions[name].results)
         return Executable(self.context.options.target, methods, self.state)
+
+    def _ports(self, function: str, lowered: Mapping[str, Graph]) -> Graph:
+        """A graph whose inputs and outputs have a function's stored types."""
+        if function in lowered:
+            return lowered[function]
+        typed = self.typed.functions[function]
+        sides = typed.inputs, typed.outputs
+        return typed.between(*([x.typed(cpu.stored_type(x)) for x in side] for side in sides))
 
 
 class Planned(Candidate):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from tosaic.driver.division import divide
 from tosaic.errors import Obstacle, Unsupported
 from tosaic.importers import Refused
 from tosaic.ir import (
@@ -26,7 +27,7 @@ def find_obstacles(graph: Graph, target: Target, precision: str = "int8") -> tup
     refused = {node: node.op.obstacles for node in graph.nodes if isinstance(node.op, Refused)}
     found = [obstacle for obstacles in refused.values() for obstacle in obstacles]
     graph = _without(graph, refused)
-    while fresh := _first_obstacles(graph, target, precision):
+    while fresh := first_obstacles(graph, target, precision):
         found += fresh
         places = {(obstacle.module, obstacle.source) for obstacle in fresh}
         cut = {x for x in graph.nodes if x.inputs and (str(x.origin), x.origin.source) in places}
@@ -36,14 +37,16 @@ def find_obstacles(graph: Graph, target: Target, precision: str = "int8") -> tup
     return tuple(dict.fromkeys(found))
 
 
-def _first_obstacles(graph: Graph, target: Target, precision: str) -> tuple[Obstacle, ...]:
+def first_obstacles(graph: Graph, target: Target, precision: str) -> tuple[Obstacle, ...]:
     try:
         backend = backend_for(target)
         module = simplify(Module({FORWARD: graph}, {}), target.floating)
         module, _ = lay_out(module, {FORWARD: LayoutRequest()})
         graph = legalize(module, backend.legalization).functions[FORWARD]
         typed = graph if target.floating else _with_any_scales(graph, DType[precision.upper()])
-        backend.lower(typed)
+        for part in divide(typed).parts:
+            if not part.on_cpu:
+                backend.lower(part.graph)
     except Unsupported as error:
         return error.obstacles
     return ()

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,9 +19,6 @@ _OUTLIER_GAP = 8
 _CONFIDENCE = 1.28
 """Standard errors, for a one-sided bound that holds 9 times in 10."""
 _LEAST_MARGIN_DB = 0.5
-
-Example = tuple[Sequence[Tensor], Sequence[Tensor]]
-"""A function's stored inputs and outputs, state included."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +80,6 @@ class Errors:
 class Accuracy:
     outputs: dict[tuple[str, str], Errors]
     """By function and name."""
-    examples: dict[str, Example]
 
     @property
     def sqnr_db(self) -> float:
@@ -111,13 +107,10 @@ class Validator:
         self._expected = {x: model(boundary.as_imported(x)) for x in _replayed(samples, model)}
 
     @torch.no_grad()
-    def measure(self, lowered: Module) -> Accuracy:
-        examples: dict[str, Example] = {}
-
-        def execute(function: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-            examples[function] = inputs, evaluate(lowered.functions[function], inputs)
-            return examples[function][1]
-
+    def measure(
+        self, lowered: Module, execute: Callable[[str, Sequence[Tensor]], Sequence[Tensor]]
+    ) -> Accuracy:
+        """`lowered` gives the ports' stored types, and `execute` runs one of its functions."""
         state = {slot: lowered.reads(slot)[0].type.encode(x) for slot, x in lowered.state.items()}
         program = Instance(Module(lowered.functions, state), execute)
         rows = defaultdict(list)
@@ -133,7 +126,7 @@ class Validator:
             for output, expected, actual in results:
                 rows[name, output.name].append((sample, *_energies(expected, actual)))
         streamed = bool(lowered.state)
-        return Accuracy({key: self._errors(row, streamed) for key, row in rows.items()}, examples)
+        return Accuracy({key: self._errors(row, streamed) for key, row in rows.items()})
 
     def _errors(self, rows: list[tuple[Sample, float, float]], streamed: bool) -> Errors:
         samples, signal, noise = zip(*rows, strict=True)

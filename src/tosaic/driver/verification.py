@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+import torch
 
-from tosaic.driver.candidate import Candidate
-from tosaic.driver.validation import Example
+from tosaic.driver.candidate import Candidate, Example
 from tosaic.progress import track
 from tosaic.targets.built import Built
-from tosaic.tosa import simulate
 
 
 def verify_and_link(candidate: Candidate, built: Mapping[str, Built]) -> dict[str, Built]:
@@ -22,8 +21,9 @@ def verify_and_link(candidate: Candidate, built: Mapping[str, Built]) -> dict[st
         if not any(x.npu for x in functions.values()):
             note = f"{backend.target} has no command stream to verify."
             return {name: replace(x, notes=(note,)) for name, x in functions.items()}
+        examples = _examples(candidate, functions)
         return {
-            name: backend.verify(x, *_example(candidate, name, x))
+            name: backend.verify(x, *examples[name])
             for name, x in track(functions.items(), "Verifying")
         }
 
@@ -31,12 +31,13 @@ def verify_and_link(candidate: Candidate, built: Mapping[str, Built]) -> dict[st
     return verified(backend.link(checked)) if len(checked) > 1 else checked
 
 
-def _example(candidate: Candidate, function: str, built: Built) -> Example:
-    """A sample that accuracy was measured on or, without data, noise."""
-    if example := candidate.accuracy.examples.get(function):
-        return example
-    signature = candidate.context.boundary.signature(function, built.graph)
+def _examples(candidate: Candidate, built: Mapping[str, Built]) -> Mapping[str, Example]:
+    """From a sample that accuracy was measured on or, without data, from noise."""
+    _ = candidate.accuracy
     random, initial = np.random.default_rng(0), {x.name: x.initial for x in candidate.state}
-    inputs = [port.test_value(random) for port in signature.inputs]
-    inputs += [initial[slot] for slot in signature.reads]
-    return inputs, simulate(built.graph, inputs)
+    for name, method in candidate.executable(built).methods.items():
+        if not candidate.examples.keys() >= set(candidate.parts([name])):
+            inputs = [port.test_value(random) for port in method.signature.inputs]
+            with torch.no_grad():
+                candidate.run(name, inputs + [initial[slot] for slot in method.signature.reads])
+    return candidate.examples

@@ -26,9 +26,9 @@ from tosaic.fallback.delegates import STATE, Joined
 from tosaic.fallback.division import divide
 from tosaic.fallback.source import Source
 from tosaic.files import replace_files
-from tosaic.importers.torch import import_program, rounds_to_16_bits
+from tosaic.importers.torch import import_methods, rounds_to_16_bits
 from tosaic.importers.torch.traced import is_static
-from tosaic.ir import unsupported
+from tosaic.ir import FORWARD, unsupported
 from tosaic.program.steps import Step
 from tosaic.report import Report
 from tosaic.targets import EthosU, Target, resolve_target
@@ -149,10 +149,11 @@ class VgfPartitioner(EthosUPartitioner):
 def _compiled(
     exported: ExportedProgram, calibration: Iterable[Any] | None, options: Options
 ) -> tuple[Joined, Report]:
-    if not is_whole(exported, options):
+    imported = import_methods({FORWARD: exported})
+    if not is_whole(imported, options):
         division = divide(Source(exported), calibration, replace(options, layout="contiguous"))
         return Joined(division.steps, division.results, division.bodies), division.report
-    program = compile_imported(import_program(exported), calibration, options)
+    program = compile_imported(imported.checked(), calibration, options)
     count = len(program.inputs)
     results = tuple(range(count, count + len(program.outputs)))
     return Joined([Step(tuple(range(count)), results)], results, [program]), program.report

@@ -33,12 +33,15 @@ class Method:
         """The TOSA graph that is all of this method, if there is one."""
         return self.steps[0] if [type(step) for step in self.steps] == [TosaStep] else None  # type: ignore[return-value]
 
+    def npu_programs(self) -> Iterator[NpuProgram]:
+        return (step.npu for step in self.steps if isinstance(step, TosaStep) and step.npu)
+
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """From the stored inputs and state, to the stored outputs and state."""
         return run_steps(self.steps, [step.run for step in self.steps], inputs, self.results)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Executable:
     target: Target
     methods: Mapping[str, Method]
@@ -62,7 +65,7 @@ class Executable:
 
     def npu_programs(self) -> Iterator[NpuProgram]:
         for method in self.methods.values():
-            yield from (s.npu for s in method.steps if isinstance(s, TosaStep) and s.npu)
+            yield from method.npu_programs()
 
 
 def run_steps(

@@ -48,15 +48,19 @@ class SavedFolder:
         if manifest.pop("checksum", None) != _manifest_checksum(manifest):
             raise self.damaged(f"{MANIFEST} was edited")
         self.manifest: dict[str, Any] = manifest
+        self._read: dict[str, bytes] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self.manifest["files"]
 
     def read(self, name: str) -> bytes:
-        content = self._bytes(name)
-        if _checksum(name, content) != self.manifest["files"][name]:
-            raise self.damaged(f"{name} was edited or cut short")
-        return content
+        """Many steps may ask for one file of weights, and then share it."""
+        if name not in self._read:
+            content = self._bytes(name)
+            if _checksum(name, content) != self.manifest["files"][name]:
+                raise self.damaged(f"{name} was edited or cut short")
+            self._read[name] = content
+        return self._read[name]
 
     def damaged(self, how: str) -> InvalidInput:
         return InvalidInput(f"cannot load {self.path}: {how}", _COMPILE_AGAIN)

@@ -16,9 +16,10 @@ from tosaic.ports.port import Port, State
 from tosaic.program.executable import Executable, Method
 from tosaic.program.folder import SavedFolder, json_bytes
 from tosaic.program.signature import Signature
-from tosaic.program.steps import DelegateStep, ExecuTorchStep, Step, TosaStep
+from tosaic.program.steps import CpuStep, DelegateStep, ExecuTorchStep, Step, TosaStep
 from tosaic.program.structure import Structure
 from tosaic.targets import EthosU, Target
+from tosaic.targets.cpu.saved import read_graph, write_graph
 from tosaic.targets.ethos_u.vela.compiler import NpuProgram, Placement
 from tosaic.targets.ethos_u.vela.layers import NpuLayer
 
@@ -59,6 +60,8 @@ def _write_method(method: Method, prefix: str, files: Files) -> Entries:
         "reads": signature.reads,
         "writes": signature.writes,
     }
+    if signature.counts or signature.overflow is not None:
+        entries |= {"counts": signature.counts, "overflow": signature.overflow}
     if step := method.only_step:
         files[f"{prefix}model.tosa"] = step.tosa
         return entries | _write_npu(step.npu, prefix, files)
@@ -73,6 +76,8 @@ def _read_method(saved: SavedFolder, prefix: str, entries: Entries) -> Method:
         Structure(entries["structure"]),
         tuple(entries["reads"]),
         tuple(entries["writes"]),
+        tuple(map(tuple, entries.get("counts", ()))),
+        entries.get("overflow"),
     )
     if "steps" not in entries:
         tosa = saved.read(f"{prefix}model.tosa")
@@ -87,6 +92,9 @@ def _write_step(step: Step, name: str, files: Files) -> Entries:
         files["host.pte"] = step.pte
     if isinstance(step, TosaStep):
         files[f"{name}.tosa"] = step.tosa
+        entries |= _write_npu(step.npu, f"{name}.", files)
+    if isinstance(step, CpuStep):
+        files[f"{name}.cpu.json"] = json.dumps(write_graph(step.graph, files)).encode()
     if isinstance(step, DelegateStep):
         entries["input_ports"] = _write_ports(step.input_ports)
         entries["output_ports"] = _write_ports(step.output_ports)
@@ -95,8 +103,14 @@ def _write_step(step: Step, name: str, files: Files) -> Entries:
 
 def _read_step(saved: SavedFolder, name: str, entries: Entries) -> Step:
     inputs, outputs = tuple(entries["inputs"]), tuple(entries["outputs"])
-    if "input_ports" not in entries:
+    if f"{name}.cpu.json" in saved:
+        graph = read_graph(json.loads(saved.read(f"{name}.cpu.json")), saved.read)
+        return CpuStep(inputs, outputs, graph)
+    if f"{name}.tosa" not in saved:
         return ExecuTorchStep(inputs, outputs, saved.read("host.pte"), name)
+    if "input_ports" not in entries:
+        npu = _read_npu(saved, f"{name}.", entries)
+        return TosaStep(inputs, outputs, saved.read(f"{name}.tosa"), npu)
     return DelegateStep(
         inputs,
         outputs,

@@ -5,34 +5,24 @@ firmware may lend the arena to another model between calls.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tosaic.errors import BackendError
 from tosaic.ports.port import Port, State
 from tosaic.program.executable import Executable, Method
+from tosaic.program.schedule import Arena, NpuCall, schedule
+from tosaic.program.steps import CpuStep, TosaStep
 from tosaic.targets import EthosU
-from tosaic.targets.ethos_u.stream.state import STATE, relocate_state
-from tosaic.targets.ethos_u.vela.compiler import ARENA_REGION, NpuProgram
+from tosaic.targets.allocation import aligned
+from tosaic.targets.ethos_u.stream.state import relocate_state
+from tosaic.targets.ethos_u.vela.compiler import NpuProgram
 
-ALIGNMENT = 16
-"""Of every address that the NPU is given."""
 CACHE_LINE = 32
 """Of Cortex-M55 and M85. The driver cleans and invalidates whole lines around each region."""
-
-
-@dataclass(frozen=True)
-class Arena:
-    """What a method needs of the arena, and where its inputs, outputs and state pass through it."""
-
-    npu: NpuProgram
-    size: int
-    inputs: tuple[int | None, ...]
-    outputs: tuple[int | None, ...]
-    """None for a slot of state that the stream reaches in the state's own region."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +32,10 @@ class MemoryPlan:
     cache_bytes: int
     state_bytes: int
     constant_bytes: int
-    """Command streams, weights, and the initial values of state that does not start as one byte."""
+    """Command streams, weights, the CPU's tables, and state that does not start as one byte."""
     arena_in_sram: bool
+    clock_hz: float
+    """The NPU's, which estimates take to be the CPU's too."""
 
     @property
     def arena_bytes(self) -> int:
@@ -58,22 +50,33 @@ class MemoryPlan:
         return (self.arena_bytes + self.state_bytes) * (not self.arena_in_sram)
 
 
+_plans: WeakKeyDictionary[Executable, MemoryPlan] = WeakKeyDictionary()
+
+
 def plan_memory(executable: Executable) -> MemoryPlan | None:
     """None for a target whose runtime plans its own memory."""
-    target, programs = executable.target, list(executable.npu_programs())
-    if not (isinstance(target, EthosU) and programs):
+    target = executable.target
+    steps = [step for method in executable.methods.values() for step in method.steps]
+    built = all(isinstance(x, CpuStep) or (isinstance(x, TosaStep) and x.npu) for x in steps)
+    if not (isinstance(target, EthosU) and built):
         return None
-    arenas = {name: _arena(executable, x, target) for name, x in executable.methods.items()}
-    streams = sum(len(arena.npu.command_stream) for arena in arenas.values())
-    weights = sum(map(len, {npu.weights for npu in programs}))
-    initial = sum(stored_bytes(state) for state in executable.state if state.fill is None)
-    return MemoryPlan(
-        arenas,
-        aligned(max(npu.fast_scratch_bytes for npu in programs), CACHE_LINE),
-        state_bytes(executable.state),
-        streams + weights + initial,
-        not target.dedicated_sram,
-    )
+    if executable not in _plans:
+        arenas = {name: _arena(executable, x, target) for name, x in executable.methods.items()}
+        calls = [x for arena in arenas.values() for x in arena.actions if isinstance(x, NpuCall)]
+        streams = sum(len(call.npu.command_stream) for call in calls)
+        weights = sum(map(len, {call.npu.weights for call in calls}))
+        routines = (step.routine for step in steps if isinstance(step, CpuStep))
+        tables = {(x.dtype, x.content): x.bytes for each in routines for x in each.constants}
+        initial = sum(stored_bytes(state) for state in executable.state if state.fill is None)
+        _plans[executable] = MemoryPlan(
+            arenas,
+            aligned(max((call.npu.fast_scratch_bytes for call in calls), default=0), CACHE_LINE),
+            state_bytes(executable.state),
+            streams + weights + sum(tables.values()) + initial,
+            not target.dedicated_sram,
+            target.clock_hz,
+        )
+    return _plans[executable]
 
 
 def state_bytes(state: Sequence[State]) -> int:
@@ -90,28 +93,16 @@ def stored_bytes(port: Port | State) -> int:
     return math.prod(port.device_shape) * np.dtype(port.dtype).itemsize
 
 
-def aligned(size: int, alignment: int = ALIGNMENT) -> int:
-    return -(-size // alignment) * alignment
-
-
 def _arena(executable: Executable, method: Method, target: EthosU) -> Arena:
-    signature, step, offsets = method.signature, method.only_step, slot_offsets(executable.state)
-    assert step and step.npu
-    reads = {i: offsets[x] for i, x in enumerate(signature.reads, len(signature.inputs))}
-    writes = {i: offsets[x] for i, x in enumerate(signature.writes, len(signature.outputs))}
-    npu = relocate_state(step.npu, target, reads, writes)
-    inputs = signature.inputs + executable.slots(signature.reads)
+    def relocate(npu: NpuProgram, reads: Mapping[int, int], writes: Mapping[int, int]) -> NpuProgram:
+        return relocate_state(npu, target, reads, writes)
+
+    signature = method.signature
+    inputs = enumerate(signature.inputs + executable.slots(signature.reads))
     outputs = signature.outputs + executable.slots(signature.writes)
-    for port, place in zip(inputs + outputs, step.npu.inputs + step.npu.outputs, strict=True):
-        if place and (place.region, place.size) != (ARENA_REGION, stored_bytes(port)):
-            cause = f"Vela did not store {port.name} whole in the arena: {place}"
-            raise BackendError(cause, "report this with the .tosa file")
-    size, given = with_unread_inputs(npu, signature.inputs)
-    passing = [
-        tuple(x.offset if x and x.region != STATE else None for x in places)
-        for places in (npu.inputs[len(given) :], npu.outputs)
-    ]
-    return Arena(npu, size, given + passing[0], passing[1])
+    ports = [*inputs, *zip(method.results, outputs, strict=True)]
+    sizes = {tensor: stored_bytes(port) for tensor, port in ports}
+    return schedule(method, sizes, slot_offsets(executable.state), relocate)
 
 
 def with_unread_inputs(

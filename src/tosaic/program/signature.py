@@ -1,6 +1,7 @@
 """What a method takes and returns, and how a call's arguments find their ports."""
 
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils._pytree import KeyPath, MappingKey, keystr, tree_leaves_with_path
 
-from tosaic.errors import InvalidInput
+from tosaic.errors import InvalidInput, TosaicWarning
 from tosaic.ports.port import Port
 from tosaic.program.structure import Structure
 
@@ -22,6 +23,11 @@ class Signature:
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
     """The slots of state, which follow the inputs and the outputs."""
+    counts: tuple[tuple[int, int, int], ...] = ()
+    """Each output whose length depends on the data, that axis, and the output that holds it."""
+    overflow: int | None = None
+    """The output that is 1 if a selection had no room for all its rows. It and the counts come
+    after the model's own results."""
 
     def encode(self, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Tensor]:
         """The stored value of each input port. Arguments that are not tensors were compiled in."""
@@ -52,7 +58,13 @@ class Signature:
     def decode(self, stored: Sequence[Tensor]) -> Any:
         """The output ports' values, nested as the model nests its results."""
         results = {p.index: p.decode(y) for p, y in zip(self.outputs, stored, strict=True)}
-        return self.structure.build([results[index] for index in range(len(results))])
+        for index, axis, count in self.counts:
+            results[index] = results[index].narrow(axis, 0, int(results[count]))
+        if self.overflow is not None and results[self.overflow].any():
+            message = "a selection had more rows than its capacity, and the last were dropped"
+            warnings.warn(message, TosaicWarning, stacklevel=4)
+        added = {self.overflow, *(count for _, _, count in self.counts)}
+        return self.structure.build([results[i] for i in range(len(results)) if i not in added])
 
 
 def _tensors(tree: Any) -> Iterator[tuple[KeyPath, Any]]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from tosaic.extras import import_extra
 from tosaic.ir import Graph
 from tosaic.ports.port import Port
+from tosaic.targets import cpu
 from tosaic.targets.ethos_u.vela.compiler import NpuProgram
 from tosaic.tosa import deserialize, simulate
 
@@ -38,6 +39,21 @@ class TosaStep(Step):
 
     def run(self, *inputs: Tensor) -> Sequence[Tensor]:
         return simulate(self.graph, inputs)
+
+
+@dataclass(frozen=True, eq=False)
+class CpuStep(Step):
+    """What generated C runs."""
+
+    graph: Graph
+
+    @cached_property
+    def routine(self) -> cpu.Routine:
+        return cpu.lower(self.graph)
+
+    def run(self, *inputs: Tensor) -> Sequence[Tensor]:
+        results = zip(self.routine.run(inputs), self.graph.outputs, strict=True)
+        return [y.reshape(node.shape) for y, node in results]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

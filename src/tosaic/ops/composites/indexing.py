@@ -7,7 +7,7 @@ import torch
 
 from tosaic import ops
 from tosaic.ir import DType, Node, constant, with_axis
-from tosaic.ops import Operand
+from tosaic.ops import Operand, host
 from tosaic.ops.composites.arithmetic import plus
 from tosaic.ops.composites.limits import check_working
 from tosaic.ops.composites.products import matmul
@@ -101,6 +101,13 @@ def one_hot(index: Node, size: int) -> Node:
 
 def _scattered(x: Node, dim: int, index: Node, source: Node, accumulate: bool) -> Node:
     """Writes or adds source[..., i, ...] at index[..., i, ...], which may broadcast."""
+    if host.allowed_cpu():
+        return host.Scatter(dim % x.rank, accumulate)(x, index, converted(source, x.dtype))
+    return scatter_by_products(x, dim, index, source, accumulate)
+
+
+def scatter_by_products(x: Node, dim: int, index: Node, source: Node, accumulate: bool) -> Node:
+    """With one-hot vectors, so every element of x meets every write."""
     x, index, source = (ops.move_axis(t, dim, -1) for t in (x, index, source))
     hits = one_hot(index, x.shape[-1])
     check_working(source.size * x.shape[-1])

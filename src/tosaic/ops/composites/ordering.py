@@ -1,14 +1,20 @@
-"""Sorts and searches. An NPU cannot branch, so these compare every pair and count."""
+"""Sorts and searches. An NPU cannot branch, so it compares every pair, or works in rounds."""
 
 import torch
 
 from tosaic import ops
-from tosaic.ir import DType, Node, constant
-from tosaic.ops import Operand
+from tosaic.compatibility import as_first_release
+from tosaic.ir import DType, Node, Quant, constant
+from tosaic.ops import Operand, host
 from tosaic.ops.composites.indexing import one_hot
 from tosaic.ops.composites.limits import check_working
 from tosaic.ops.composites.reductions import argmax, argmin, axes, line, positions
 from tosaic.ops.composites.values import converted
+
+_ROUND_OVERHEAD = 600
+"""What a round's dozen operations cost before they do any work, in pairs compared."""
+_MOST_ROUNDS = 128
+"""More make a command stream of megabytes."""
 
 
 def _pairs(x: Node, others: Node) -> tuple[Node, Node]:
@@ -26,6 +32,61 @@ def ranked(x: Node, dim: int | None, descending: bool, wanted: slice) -> list[No
     """The elements of the wanted ranks, and their positions. Ties keep their order."""
     x, axis = line(x, dim)
     x = ops.move_axis(x, axis, -1)
+    ranks, rows = range(x.shape[-1])[wanted], ops.reshape(x, (-1, x.shape[-1]))
+    if host.allowed_cpu():
+        found = best(rows, ranks.stop, descending, constant([x.shape[-1]], DType.INT32))
+    elif _rounds_are_cheaper(rows, ranks.stop):
+        found = _by_rounds(rows, ranks.stop, descending)
+    else:
+        found = _by_pairs(x, descending, wanted)
+    kept = (ops.narrow(y, -1, y.shape[-1] - len(ranks), len(ranks)) for y in found)
+    return [ops.move_axis(ops.reshape(y, (*x.shape[:-1], -1)), -1, axis) for y in kept]
+
+
+def best(rows: Node, k: int, descending: bool, count: Node) -> list[Node]:
+    """The first k ranks among the first `count` of each row, for the CPU to find."""
+    places = host.TopK(k, descending)(rows, count)
+    values = ops.Gather()(ops.reshape(rows, (*rows.shape, 1)), places)
+    return [ops.reshape(values, places.shape), places]
+
+
+def first_ranks(rows: Node, k: int, descending: bool) -> list[Node]:
+    """The same of whole rows, in the form that is cheaper on an NPU."""
+    with host.with_cpu(None):
+        return ranked(rows, 1, descending, slice(k))
+
+
+def _rounds_are_cheaper(rows: Node, k: int) -> bool:
+    if as_first_release() or rows.dtype is DType.BOOL or k > _MOST_ROUNDS:
+        return False
+    return k * (_ROUND_OVERHEAD + rows.size) < rows.size * rows.shape[1]
+
+
+def _by_rounds(rows: Node, k: int, descending: bool) -> list[Node]:
+    """Each round takes the first best element that is left, and puts the worst in its place."""
+    size, real = rows.shape[1], rows.dtype is DType.FLOAT32
+    same = ops.Constraint() if real else lambda x: x  # On one scale, nothing is rounded again.
+    # Pools take 16 bits, so positions that fit are held as reals whose step is 1.
+    short = size <= DType.INT16.max
+    whole = ops.Constraint(DType.INT16, Quant(1.0)) if short else lambda x: x
+    kind = DType.FLOAT32 if short else DType.INT32
+    x = same(rows if descending else ops.mul(rows, -1))
+    worst = ops.smallest(x, [1])
+    priority = constant(torch.arange(size, 0, -1).expand(rows.shape), kind)
+    peaks, firsts = [], []
+    for _ in range(k):
+        peaks.append(ops.largest(x, [1]))
+        claims = whole(ops.mul(whole(ops.cast(ops.greater_equal(x, peaks[-1]), kind)), priority))
+        firsts.append(ops.largest(claims, [1]))
+        left = ops.greater(firsts[-1], claims)
+        priority = whole(ops.mul(whole(ops.cast(left, kind)), priority))
+        x = same(ops.where(left, x, worst))
+    values, places = ops.concat(peaks, 1), ops.cast(ops.concat(firsts, 1), DType.INT32)
+    return [values if descending else ops.mul(values, -1), ops.sub(size, places)]
+
+
+def _by_pairs(x: Node, descending: bool, wanted: slice) -> list[Node]:
+    """An element's rank is the number of those that come before it."""
     size, (this, other) = x.shape[-1], _pairs(x, x)
     high, low = (other, this) if descending else (this, other)
     earlier = constant(torch.ones(size, size).tril(-1), DType.BOOL)
@@ -34,7 +95,7 @@ def ranked(x: Node, dim: int | None, descending: bool, wanted: slice) -> list[No
     places = ops.take(places, -1, range(size)[wanted])
     values = ops.total(ops.where(places, this, 0), [1])
     indices = ops.total(ops.mul(converted(places, DType.INT32), positions(this, 1)), [1])
-    return [ops.move_axis(ops.reshape(y, (*x.shape[:-1], -1)), -1, axis) for y in (values, indices)]
+    return [values, indices]
 
 
 def topk(x: Node, k: int, dim: int, largest: bool) -> list[Node]:

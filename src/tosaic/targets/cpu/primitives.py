@@ -46,3 +46,5 @@ ADDRESS_CYCLES = 1
 CALL_CYCLES = 20
 COPIED_BYTES_PER_CYCLE = 2
 """A load and a store for each word."""
+HANDOVER_CYCLES = 2000
+"""To start the NPU, take its interrupt and clean the cache. This is a guess at its order."""

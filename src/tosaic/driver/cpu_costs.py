@@ -1,0 +1,44 @@
+"""What the report says of the steps on the CPU."""
+
+from collections.abc import Iterable, Iterator
+
+from tosaic.ops.host import Custom, OnCpu
+from tosaic.program import Method
+from tosaic.program.steps import CpuStep
+from tosaic.targets.costs import Cost
+from tosaic.targets.cpu.primitives import HANDOVER_CYCLES
+
+_ADVICE = "It runs on the CPU, one element at a time. Fewer elements, or a lower capacity, help."
+
+
+def cpu_steps(methods: Iterable[Method]) -> list[CpuStep]:
+    return [step for method in methods for step in method.steps if isinstance(step, CpuStep)]
+
+
+def host_ops(steps: Iterable[CpuStep]) -> tuple[str, ...]:
+    """The model's own operators, once for each line that calls one. Mere moves are left out."""
+    placed = [(x.op, x.origin) for s in steps for x in s.graph.nodes if isinstance(x.op, OnCpu)]
+    working = [pair for pair in placed if not pair[0].moves] or placed
+    calls = {(origin, origin.operator or type(op.op).__name__): None for op, origin in working}
+    return tuple(name for _, name in calls)
+
+
+def costs(steps: Iterable[CpuStep]) -> Iterator[Cost]:
+    stored: set[bytes | None] = set()
+    for step in steps:
+        for kernel in step.routine.kernels:
+            fresh = {x.content: x.bytes for x in kernel.reads if x.content and x.content not in stored}
+            stored.update(fresh)
+            cycles, size = round(kernel.cycles), sum(fresh.values())
+            yield Cost(kernel.origin, cycles, stored_bytes=size, bound="CPU", advice=_ADVICE)
+
+
+def notes(steps: Iterable[CpuStep]) -> Iterator[str]:
+    yield (
+        "The CPU's cycles are an estimate that no board has confirmed: the scalar operations of "
+        "its C code at a Cortex-M55's rates, with every selection full, no wait for memory, "
+        f"{HANDOVER_CYCLES:,} for each call of the NPU, and the NPU's clock. Flash leaves out code."
+    )
+    ops = (x.op.op for step in steps for x in step.graph.nodes if isinstance(x.op, OnCpu))
+    for name in dict.fromkeys(op.function for op in ops if isinstance(op, Custom) and not op.cycles):
+        yield f"The estimate leaves out {name}, whose cycles were not given to register_kernel."

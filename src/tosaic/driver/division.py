@@ -1,0 +1,145 @@
+"""A typed function as parts that run in turn: the fewest that the NPU and the CPU can take."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from tosaic import ops
+from tosaic.ir import DType, Graph, Input, Node, derived_from
+from tosaic.ops.host import OnCpu
+from tosaic.ops.port_types import Convert
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    graph: Graph
+    on_cpu: bool
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    """Tensors, numbered as a method's steps number them."""
+    bystanders: int = 0
+    """The bytes of the tensors that wait in the arena while it runs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Division:
+    parts: tuple[Part, ...]
+    results: tuple[int, ...]
+
+    @property
+    def is_whole(self) -> bool:
+        return not any(part.on_cpu for part in self.parts)
+
+
+def divide(graph: Graph) -> Division:
+    """Between parts a tensor is only bytes, so a reshape belongs to whichever part reads it."""
+    count = len(graph.inputs)
+    if not any(isinstance(node.op, OnCpu) for node in graph.nodes):
+        results = tuple(range(count, count + len(graph.outputs)))
+        return Division((Part(graph, False, tuple(range(count)), results),), results)
+
+    stages, ends = _stages(graph), [_source(y) for y in graph.outputs]
+    members: dict[int, list[Node]] = defaultdict(list)
+    last_use: dict[Node, int] = {}
+    for node, stage in stages.items():
+        members[stage].append(node)
+        for x in map(_source, node.inputs):
+            last_use[x] = max(last_use.get(x, stage), stage)
+    # An input or a constant that is returned as it is gets copied by a last step on the CPU.
+    final = max(members) + max(members) % 2
+    returned: dict[int, list[int]] = defaultdict(list)
+    for i, y in enumerate(ends):
+        returned[stages.get(y, final)].append(i)
+
+    numbers = {x: i for i, x in enumerate(graph.inputs)}
+    waiting = set(graph.arguments)
+    parts, placed, held = [], {}, 0
+    for stage in sorted({*members, *returned}):
+        given = [ends[i] for i in returned[stage]]
+        passed = [x for x in members[stage] if last_use.get(x, stage) > stage and x not in given]
+        body, sources = _extracted(members[stage], given + passed)
+        outputs = tuple(range(count, count := count + len(body.outputs)))
+        waiting = {x for x in waiting if last_use.get(x, -1) > stage}
+        bystanders = held + sum(x.type.bytes for x in waiting)
+        inputs = tuple(numbers[x] for x in sources)
+        parts.append(Part(body, stage % 2 == 0, inputs, outputs, bystanders))
+        placed.update(zip(returned[stage], outputs, strict=False))
+        numbers.update((x, n) for x, n in zip(given + passed, outputs, strict=True) if x.inputs)
+        waiting.update(passed)
+        held += sum(ends[i].type.bytes for i in returned[stage] if i < len(graph.results))
+    return Division(tuple(parts), tuple(placed[i] for i in range(len(ends))))
+
+
+def _is_alias(node: Node) -> bool:
+    if not isinstance(node.op, ops.Reshape):
+        return False
+    return node.inputs[0].type.shaped(node.shape) == node.type
+
+
+def _source(node: Node) -> Node:
+    while _is_alias(node):
+        node = node.inputs[0]
+    return node
+
+
+def _stages(graph: Graph) -> dict[Node, int]:
+    """Even stages are the CPU's. Each node runs as early as it can, and what only reads state as
+    late, so that nothing waits in the arena that could wait in its slot."""
+    work = [node for node in graph.nodes if node.inputs and not _is_alias(node)]
+    users: dict[Node, list[Node]] = defaultdict(list)
+    for node in work:
+        for x in map(_source, node.inputs):
+            users[x].append(node)
+
+    stages: dict[Node, int] = {}
+    on_cpu = _cpu_nodes(work, users)
+    of_state = set(graph.state_in.values())
+    for node in work:
+        operands = [x for x in map(_source, node.inputs) if x.value is None]
+        earliest = max((stages.get(x, 0) for x in operands), default=0)
+        stages[node] = earliest + (earliest % 2 == (node in on_cpu))
+        if of_state.issuperset(operands):
+            of_state.add(node)
+    for node in reversed(work):
+        if node in of_state and users[node]:
+            latest = min(stages[user] for user in users[node])
+            stages[node] = latest - (latest - stages[node]) % 2
+    return stages
+
+
+def _cpu_nodes(work: list[Node], users: dict[Node, list[Node]]) -> set[Node]:
+    """A change of type goes to the CPU if only the CPU is beside it."""
+    placed = {node for node in work if isinstance(node.op, OnCpu)}
+    changes = [
+        node
+        for node in work
+        if isinstance(node.op, Convert | ops.Constraint | ops.Reshape)
+        and not (isinstance(node.op, ops.FakeQuant) and node.dtype is DType.FLOAT32)
+    ]
+    for node in changes:
+        if _source(node.inputs[0]) in placed:
+            placed.add(node)
+    for node in reversed(changes):
+        from_port = not _source(node.inputs[0]).inputs or _source(node.inputs[0]) in changes
+        if from_port and users[node] and placed.issuperset(users[node]):
+            placed.add(node)
+    return placed
+
+
+def _extracted(members: list[Node], outputs: list[Node]) -> tuple[Graph, list[Node]]:
+    """The graph of some nodes, and what each of its inputs stands for."""
+    copies: dict[Node, Node] = {}
+    inputs: dict[Node, Node] = {}
+
+    def operand(x: Node) -> Node:
+        source = _source(x)
+        with derived_from(x):
+            if source not in copies and source.value is None:
+                name = source.op.name if isinstance(source.op, Input) else f"tensor{len(inputs)}"
+                copies[source] = inputs[source] = Input(name, x.type)()
+            held = copies.get(source, source)
+            return held if held.shape == x.shape else ops.Reshape(x.shape)(held)
+
+    for node in members:
+        copies[node] = node.reading(map(operand, node.inputs))
+    results = tuple(map(operand, outputs))
+    return Graph(tuple(inputs.values()), results), list(inputs)

@@ -1,0 +1,248 @@
+"""Which operators run on the CPU: those that must, those asked for, and those that are cheaper."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+from functools import cache
+
+from tosaic import ops
+from tosaic.driver.obstacles import first_obstacles
+from tosaic.driver.options import Options
+from tosaic.errors import Unsupported
+from tosaic.ir import (
+    DType,
+    Graph,
+    Input,
+    Match,
+    Module,
+    Node,
+    rebuild,
+    rewrite,
+    rewrite_graph,
+    unsupported,
+)
+from tosaic.ops import host
+from tosaic.ops.composites import indexing, ordering
+from tosaic.ops.host import OnCpu
+from tosaic.passes import algebra, simplify
+from tosaic.quantize.groups import partition
+from tosaic.quantize.overrides import matches_nothing, matching
+from tosaic.targets import cpu
+from tosaic.targets.backend import Backend
+from tosaic.targets.cpu.primitives import HANDOVER_CYCLES
+
+_LAYERS = (ops.Conv, ops.MatMul, ops.MaxPool, ops.Resize)
+"""What an NPU is for. These go to the CPU only if they must, or are asked to."""
+_MOVES = (ops.Reshape, ops.Permute, ops.Take, ops.Concat)
+
+
+def place(module: Module, backend: Backend, options: Options) -> Module:
+    """Wraps what the CPU is to run in `OnCpu`, and gives the NPU its own forms of the rest."""
+    _check_names(module, options.on_cpu)
+    module = module.map(lambda f: _Placer(f, backend, options).run())
+    return simplify(module, options.target.floating)
+
+
+def absorb_moves(module: Module) -> Module:
+    """The CPU reads and writes in any order, so it takes the permutes that layout put beside it."""
+
+    def run(graph: Graph) -> Graph:
+        placed = {node for node in graph.nodes if isinstance(node.op, OnCpu)}
+        if not placed:
+            return graph
+        moves = [node for node in graph.nodes if isinstance(node.op, ops.Reshape | ops.Permute)]
+        unread: set[Node] = set()
+        for node in reversed(moves):
+            users = graph.users[node]
+            if users and placed.issuperset(users):
+                placed.add(node)
+            elif all(user in placed or user in unread for user in users):
+                unread.add(node)
+        for node in moves:
+            if node in unread and node.inputs[0] in placed:
+                placed.add(node)
+        return _wrapped(graph, placed)
+
+    return module.map(run)
+
+
+class _Placer:
+    def __init__(self, graph: Graph, backend: Backend, options: Options) -> None:
+        self._backend, self._options = backend, options
+        self._graph = graph
+        self._prices: dict[object, tuple[float, float]] = {}
+
+    def run(self) -> Graph:
+        graph = rewrite_graph(self._graph, [_slice_before_permuting, *algebra.RULES])
+        written = {_unshaped(y) for y in graph.state_out.values()}
+        asked = cache(lambda origin: bool(matching(self._options.on_cpu, origin)))
+
+        def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
+            in_place = node in written and isinstance(node.op, host.Scatter)
+            node = node.reading(inputs)
+            if node.inputs and asked(node.origin) and not _is_neutral(node):
+                return _on_cpu(node)
+            if not isinstance(node.op, host.HostOp | ops.Gather):
+                return node
+            if in_place or _is_embedding(node) or self._gain([node]) > 0:
+                return _on_cpu(node)
+            return _on_npu(node)
+
+        graph = _grown(rebuild(graph, visit), self._gain)
+        while obstacles := first_obstacles(graph, self._options.target, self._options.precision):
+            places = {(obstacle.module, obstacle.source) for obstacle in obstacles}
+            blamed = [x for x in graph.nodes if (str(x.origin), x.origin.source) in places]
+            if not (movable := {x for x in blamed if x.inputs and _may_move(x, _LAYERS)}):
+                raise Unsupported(obstacles)
+            graph = _grown(_wrapped(graph, movable), self._gain)
+        return graph
+
+    def _gain(self, nodes: Iterable[Node], handover: float = HANDOVER_CYCLES) -> float:
+        """The cycles that the CPU saves on some nodes. A target without estimates keeps its own."""
+        prices = [self._price(node) for node in nodes]
+        on_npu, on_cpu = (sum(side) for side in zip(*prices, strict=True))
+        if not self._options.target.has_estimates and on_npu < float("inf"):
+            return -1
+        return on_npu - on_cpu - handover
+
+    def _price(self, node: Node) -> tuple[float, float]:
+        key = node.op, *((x.type, x.value is None) for x in node.inputs)
+        if key not in self._prices:
+            operands = [x if x.value is not None else Input("x", x.type)() for x in node.inputs]
+            inputs, alone = tuple(x for x in operands if x.value is None), node.reading(operands)
+            on_cpu = cpu.lower(Graph(inputs, (_on_cpu(alone),))).cycles
+            self._prices[key] = self._npu_cycles(inputs, alone), on_cpu
+        return self._prices[key]
+
+    def _npu_cycles(self, inputs: tuple[Node, ...], node: Node) -> float:
+        try:
+            graph = rewrite_graph(Graph(inputs, (_on_npu(node),)), self._backend.legalization.rules)
+        except Unsupported:
+            return float("inf")
+        costs, real = self._backend.cost_model, DType[self._options.precision.upper()].bits // 8
+        widths = {DType.FLOAT32: real, DType.INT32: 4, DType.BOOL: 1}
+        return sum(costs.cycles(x, lambda y: widths[y.dtype], 8) for x in graph.nodes)
+
+
+def _grown(graph: Graph, gain: Callable[..., float]) -> Graph:
+    """Gives the CPU the light work beside its own, where that saves a step or a tensor."""
+    placed = {node for node in graph.nodes if isinstance(node.op, OnCpu)}
+    if not placed:
+        return graph
+    light = [x for x in graph.nodes if x.inputs and (_may_move(x) or _is_neutral(x))]
+    placed |= _tails(graph, placed, set(light), gain)
+
+    whole = {x for x in graph.nodes if not x.inputs and x.dtype is not DType.FLOAT32}
+    for node in light:  # Arithmetic on positions and masks that the caller gives.
+        if node.dtype is not DType.FLOAT32 and whole.issuperset(node.inputs):
+            whole.add(node)
+    outputs = set(graph.outputs)
+    for node in reversed(light):
+        users = graph.users[node]
+        if node in whole and not placed.isdisjoint(users):
+            placed.add(node)
+        elif node not in placed and node not in outputs and placed.issuperset(users):
+            free = isinstance(node.op, _MOVES) or _is_neutral(node)
+            if free or gain([node], 0) > 0:
+                placed.add(node)
+    return _wrapped(graph, placed)
+
+
+def _tails(
+    graph: Graph, placed: set[Node], light: set[Node], gain: Callable[..., float]
+) -> set[Node]:
+    """Light work that follows the CPU's, and that no layer of the NPU's follows."""
+    before_layers: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node in before_layers or not (node in light or node in placed):
+            before_layers.update(node.inputs)
+    after, counted = set(placed), set()
+    for node in graph.nodes:
+        if not after.isdisjoint(node.inputs) and node in light and node not in before_layers:
+            after.add(node)
+        counts = isinstance(node.op, OnCpu) and isinstance(node.op.op, host.Nonzero | host.Nms)
+        if counts or not counted.isdisjoint(node.inputs):
+            counted.add(node)
+    tail = [node for node in graph.nodes if node in after and node not in placed]
+    taken: set[Node] = set()
+    for part in partition(tail, ((node, x) for node in tail for x in node.inputs)):
+        # Padded rows would spoil the ranges of a quantised tensor, so those stay on the CPU.
+        work = [node for node in part if not _is_neutral(node)]
+        if not work or not counted.isdisjoint(part) or gain(work, -HANDOVER_CYCLES) > 0:
+            taken.update(part)
+    return taken
+
+
+def _is_neutral(node: Node) -> bool:
+    """Whether a node computes nothing, and so goes with its neighbours once types are known."""
+    return isinstance(node.op, ops.Reshape | ops.Constraint)
+
+
+def _may_move(node: Node, layers: Collection[type] = ()) -> bool:
+    heavy = isinstance(node.op, _LAYERS) and type(node.op) not in layers
+    return cpu.has_kernel(node.op) and not heavy and not _is_neutral(node)
+
+
+def _is_embedding(node: Node) -> bool:
+    """On the CPU, a table has a scale for each row, and all methods share it."""
+    table = node.inputs[0]
+    return isinstance(node.op, ops.Gather) and table.value is not None and cpu.is_table(table)
+
+
+def _unshaped(x: Node) -> Node:
+    return _unshaped(x.inputs[0]) if isinstance(x.op, ops.Reshape) else x
+
+
+def _on_cpu(node: Node) -> Node:
+    if not cpu.has_kernel(node.op):
+        cause = f"the CPU has no kernel for {type(node.op).__name__}"
+        raise unsupported(cause, "leave this module on the NPU")
+    return replace(node, op=OnCpu.of(node))
+
+
+def _on_npu(node: Node) -> Node:
+    match op := node.op:
+        case host.TopK() if node.inputs[1].value is not None:
+            return ordering.first_ranks(node.inputs[0], op.k, op.largest)[1]
+        case host.Scatter():
+            return indexing.scatter_by_products(node.inputs[0], op.axis, *node.inputs[1:], op.accumulate)
+        case host.HostOp():
+            raise Unsupported([])
+    return node
+
+
+def _wrapped(graph: Graph, placed: Collection[Node]) -> Graph:
+    def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
+        stays = node not in placed or isinstance(node.op, OnCpu) or _is_neutral(node)
+        return node.reading(inputs) if stays else _on_cpu(node.reading(inputs))
+
+    return rebuild(graph, visit)
+
+
+def _check_names(module: Module, names: Collection[str]) -> None:
+    origins = {node.origin for node in module.graph.nodes if node.inputs}
+    used = {name for origin in origins for name in matching(names, origin)}
+    for name in [name for name in names if name not in used][:1]:
+        raise matches_nothing(name, sorted({n for x in origins for m in x.modules for n in m}))
+
+
+@rewrite(ops.Take)
+def _slice_before_permuting(m: Match[ops.Take]) -> Node | None:
+    """A detector joins boxes and scores only to part them again, and one scale suits neither."""
+    order, source = list(range(m.x.rank)), m.x
+    while True:
+        if isinstance(source.op, ops.Permute):
+            order = [source.op.order[axis] for axis in order]
+        elif not _drops_leading_axis(source):
+            break
+        else:
+            order = [axis + 1 for axis in order]
+        source = source.inputs[0]
+    if source is m.x or not isinstance(source.op, ops.Concat) or source.op.axis != order[m.op.axis]:
+        return None
+    part = ops.take(source, source.op.axis, m.op.indices)
+    leading = [axis for axis in range(source.rank) if axis not in order]
+    return ops.reshape(ops.permute(part, leading + order), m.node.shape)
+
+
+def _drops_leading_axis(x: Node) -> bool:
+    return isinstance(x.op, ops.Reshape) and x.inputs[0].shape == (1, *x.shape)

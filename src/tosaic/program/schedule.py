@@ -1,0 +1,192 @@
+"""One method as firmware runs it: where each tensor lies, and the calls and copies in their order.
+
+An NPU step's working memory starts the arena, and Vela has fixed its ports within that. A tensor
+stays at such a port if no other NPU step runs while it is needed. Otherwise it is copied.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Literal
+
+from tosaic.errors import BackendError
+from tosaic.program.executable import Method
+from tosaic.program.steps import CpuStep, TosaStep
+from tosaic.targets.allocation import Allocator
+from tosaic.targets.cpu import Routine, primitives
+from tosaic.targets.ethos_u.vela.compiler import ARENA_REGION, NpuProgram, Placement
+
+
+@dataclass(frozen=True)
+class Address:
+    memory: Literal["arena", "state"]
+    offset: int
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: Address
+    destination: Address
+    size: int
+
+
+@dataclass(frozen=True)
+class NpuCall:
+    step: int
+    npu: NpuProgram
+    """With its state in the state's own region, where that could be done."""
+
+
+@dataclass(frozen=True)
+class CpuCall:
+    step: int
+    routine: Routine
+    inputs: tuple[Address, ...]
+    outputs: tuple[Address, ...]
+    scratch: Address
+
+
+Action = Copy | NpuCall | CpuCall
+Relocate = Callable[[NpuProgram, Mapping[int, int], Mapping[int, int]], NpuProgram]
+"""Moves some of a stream's inputs and outputs to those offsets in the state's region."""
+
+
+@dataclass(frozen=True)
+class Arena:
+    size: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    """The offsets of the method's ports."""
+    actions: tuple[Action, ...]
+
+    @property
+    def cpu_cycles(self) -> int:
+        """An estimate, of everything but the NPU's own work."""
+        return round(sum(map(_cpu_cycles, self.actions)))
+
+
+def _cpu_cycles(action: Action) -> float:
+    if isinstance(action, NpuCall):
+        return primitives.HANDOVER_CYCLES
+    if isinstance(action, Copy):
+        return primitives.CALL_CYCLES + action.size / primitives.COPIED_BYTES_PER_CYCLE
+    routine = action.routine
+    apart = [y for y, x in routine.updates.items() if action.outputs[y] != action.inputs[x]]
+    copied = sum(routine.outputs[y].bytes for y in apart)
+    return routine.cycles + copied / primitives.COPIED_BYTES_PER_CYCLE
+
+
+def schedule(
+    method: Method, sizes: Mapping[int, int], slots: Mapping[str, int], relocate: Relocate
+) -> Arena:
+    """`sizes` has the bytes of the method's inputs and results, and `slots` the state's offsets."""
+    return _Planner(method, sizes, slots, relocate).arena()
+
+
+class _Planner:
+    """Time 0 is when the caller writes the inputs, and step i runs at time i + 1."""
+
+    def __init__(
+        self, method: Method, sizes: Mapping[int, int], slots: Mapping[str, int], relocate: Relocate
+    ) -> None:
+        self._method, signature = method, method.signature
+        self._sizes, self._born = dict(sizes), dict.fromkeys(sizes, 0)
+        self._last: dict[int, int] = {}
+        for time, step in enumerate(method.steps, 1):
+            self._born.update(dict.fromkeys(step.outputs, time))
+            self._last.update(dict.fromkeys(step.inputs, time))
+        old = {slots[x]: i for i, x in enumerate(signature.reads, len(signature.inputs))}
+        self._addresses = {tensor: Address("state", offset) for offset, tensor in old.items()}
+        written = zip(method.results[len(signature.outputs) :], signature.writes, strict=True)
+        self._homes = {tensor: Address("state", slots[slot]) for tensor, slot in written}
+        for tensor, home in self._homes.items():
+            if home.offset not in old or self._may_replace(old[home.offset], tensor):
+                self._addresses[tensor] = home
+        self._last.update(dict.fromkeys(method.results, len(method.steps) + 1))
+
+        self._streams: dict[int, NpuProgram] = {}
+        for time, step in enumerate(method.steps, 1):
+            if isinstance(step, CpuStep):
+                made = [y.bytes for y in step.routine.outputs]
+            else:
+                assert isinstance(step, TosaStep) and step.npu
+                self._check(step, step.npu)
+                reads, writes = map(self._in_state, (step.inputs, step.outputs))
+                self._streams[time] = relocate(step.npu, reads, writes)
+                made = [y.size for y in step.npu.outputs]
+            self._sizes.update(zip(step.outputs, made, strict=True))
+
+    def _check(self, step: TosaStep, npu: NpuProgram) -> None:
+        for tensor, place in zip(step.inputs + step.outputs, npu.inputs + npu.outputs, strict=True):
+            size = self._sizes.get(tensor, place and place.size)
+            if place and (place.region, place.size) != (ARENA_REGION, size):
+                cause = f"Vela did not store a port of {size} bytes whole in the arena: {place}"
+                raise BackendError(cause, "report this with the .tosa file")
+
+    def _may_replace(self, old: int, new: int) -> bool:
+        """Whether a slot's next value may be written straight over its last."""
+        time, last_read = self._born[new], self._last.get(old, 0)
+        step = self._method.steps[time - 1]
+        if last_read != time or not isinstance(step, CpuStep):
+            return last_read <= time
+        return step.routine.updates.get(step.outputs.index(new)) == step.inputs.index(old)
+
+    def _in_state(self, tensors: Sequence[int]) -> dict[int, int]:
+        return {i: self._addresses[x].offset for i, x in enumerate(tensors) if x in self._addresses}
+
+    def arena(self) -> Arena:
+        method, allocator = self._method, Allocator()
+        self._keep_at_ports(allocator)
+        steps = enumerate(method.steps, 1)
+        scratch = {t: x.routine.scratch_bytes for t, x in steps if isinstance(x, CpuStep)}
+        # A step's scratch memory goes by its negated time, among the tensors' numbers.
+        blocks = [(-t, size, range(t, t + 1)) for t, size in scratch.items()]
+        blocks += [(x, n, self._life(x)) for x, n in self._sizes.items() if x not in self._addresses]
+        for key, size, times in sorted(blocks, key=lambda block: -block[1]):
+            self._addresses[key] = Address("arena", allocator.allocate(size, times))
+        ports = range(len(method.signature.inputs)), method.results[: len(method.signature.outputs)]
+        inputs, outputs = (tuple(self._addresses[x].offset for x in side) for side in ports)
+        return Arena(allocator.size, inputs, outputs, tuple(self._actions()))
+
+    def _life(self, tensor: int) -> range:
+        return range(self._born[tensor], self._last.get(tensor, self._born[tensor]) + 1)
+
+    def _keep_at_ports(self, allocator: Allocator) -> None:
+        times = range(len(self._method.steps) + 2)
+        calls_before = list(accumulate((time in self._streams for time in times), initial=0))
+        for time, npu in self._streams.items():
+            allocator.reserve(0, npu.scratch_bytes, range(time, time + 1))
+            step = self._method.steps[time - 1]
+            ports = zip(step.inputs + step.outputs, npu.inputs + npu.outputs, strict=True)
+            for tensor, place in ports:
+                life = self._life(tensor)
+                alone = calls_before[life.stop] - calls_before[life.start] == 1
+                if tensor in self._addresses or not (place and alone):
+                    continue
+                waits = life[1:] if life[0] == time else life[:-1]
+                if time not in waits and allocator.is_free(place.offset, place.size, waits):
+                    allocator.reserve(place.offset, place.size, waits)
+                    self._addresses[tensor] = _address(place)
+
+    def _actions(self) -> Iterator[Action]:
+        at = self._addresses
+        for time, step in enumerate(self._method.steps, 1):
+            if isinstance(step, CpuStep):
+                inputs, outputs = (tuple(at[x] for x in xs) for xs in (step.inputs, step.outputs))
+                yield CpuCall(time - 1, step.routine, inputs, outputs, at[-time])
+                continue
+            npu = self._streams[time]
+            for x, place in zip(step.inputs, npu.inputs, strict=True):
+                if place and _address(place) != at[x]:
+                    yield Copy(at[x], _address(place), place.size)
+            yield NpuCall(time - 1, npu)
+            for y, result in zip(step.outputs, npu.outputs, strict=True):
+                if _address(result) != at[y]:
+                    yield Copy(_address(result), at[y], result.size)
+        for tensor, home in self._homes.items():
+            if at[tensor] != home:
+                yield Copy(at[tensor], home, self._sizes[tensor])
+
+
+def _address(place: Placement) -> Address:
+    return Address("arena" if place.region == ARENA_REGION else "state", place.offset)
