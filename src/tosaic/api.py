@@ -8,19 +8,20 @@ from typing import Any
 import torch
 
 from tosaic.choices import choose
-from tosaic.compatibility import following_recipe
+from tosaic.compatibility import as_first_release, following_recipe
 from tosaic.compiled import Program
 from tosaic.driver import compile_imported
 from tosaic.driver.joined_outputs import split_joined_outputs
 from tosaic.driver.obstacles import find_obstacles
-from tosaic.driver.options import Options, byte_count, precision_for, seconds
+from tosaic.driver.options import Options, byte_count, cpu_for, precision_for, seconds
 from tosaic.driver.samples import seen_samples
 from tosaic.driver.selection import recipe_format
 from tosaic.errors import InvalidInput, Obstacle, Unsupported
-from tosaic.fallback import compile_split, is_whole
+from tosaic.fallback import compile_split, needs_executorch
 from tosaic.importers.loading import Arguments, Model, import_model
 from tosaic.importers.torch import register_decomposition
 from tosaic.ir import FORWARD
+from tosaic.ops.host import with_cpu
 from tosaic.ports.camera import Camera
 from tosaic.ports.port_type import PortType
 from tosaic.progress import shown
@@ -54,6 +55,8 @@ def compile(
     recipe: str | os.PathLike[str] | None = None,
     split_outputs: bool = False,
     fallback: str | None = None,
+    on_cpu: Iterable[str | type] | str = (),
+    capacity: int | None = None,
     verify: bool = True,
     dump: str | os.PathLike[str] | None = None,
     progress: bool = False,
@@ -81,7 +84,9 @@ def compile(
         min_metric: Promotes the cheapest layers until `metric` reaches this.
         recipe: The recipe.json of an earlier compile, in place of calibration.
         split_outputs: Returns a concatenated output as a tuple of parts, each on its own scale.
-        fallback: "cpu" leaves to ExecuTorch's kernels what the target cannot run.
+        fallback: "cpu" leaves to the CPU what the target cannot run, or runs more slowly.
+        on_cpu: Modules that the CPU is to run, in float, by name pattern or by type.
+        capacity: The most rows that a selection by the data keeps, such as boxes over a threshold.
         verify: Runs the NPU's commands on an emulator, and compares them with the TOSA graph.
         dump: A folder for the graph as text, after each stage.
         progress: Shows progress bars on a terminal.
@@ -109,18 +114,21 @@ def compile(
         min_metric=min_metric,
         recipe=recipe,
         ports=ports or {},
+        cpu=cpu_for(fallback, on_cpu, capacity),
+        on_cpu=tuple(map(by_name, [on_cpu] if isinstance(on_cpu, str | type) else on_cpu)),
         verify=verify,
         dump=dump,
     )
-    may_split = fallback is not None and choose("fallback", fallback, ["cpu"])
     no_autocast = torch.autocast("cpu", enabled=False)
     with shown(progress), no_autocast, following_recipe(recipe_format(recipe)):
-        imported = import_model(model, example_inputs, methods)
+        options = replace(options, cpu=None) if as_first_release() else options
+        with with_cpu(options.cpu):
+            imported = import_model(model, example_inputs, methods)
         calibration = seen_samples(model) if calibration is None else calibration
         if precision is None and not resolved.floating and arrives_as_int16(imported.module):
             options = replace(options, precision="int16")
         with torch.inference_mode(False), torch.no_grad():  # Calibration takes gradients.
-            if may_split and imported.exported and not is_whole(imported, options):
+            if fallback and imported.exported and needs_executorch(imported):
                 if split_outputs:
                     fix = "return the parts from the model's forward()"
                     raise InvalidInput("split_outputs needs the whole model on the target", fix)

@@ -15,6 +15,7 @@ import tosa_reference_model as reference
 
 from tests.support import npu_of, signature_of
 from tosaic.program import plan_memory
+from tosaic.program.schedule import NpuCall
 from tosaic.targets.ethos_u.stream import Emulator, emulate
 
 DRIVER = Path(__file__).parent / "driver"
@@ -40,9 +41,10 @@ def streams_of(program):
     """Each command stream that a file may hold: Vela's own, and the C bundle's."""
     arenas = plan_memory(program.executable).arenas
     for name, method in program.executable.methods.items():
-        step = method.only_step
-        for npu in (step.npu, arenas[name].npu):
-            yield npu.command_stream, (program.target, step, npu)
+        for call in (x for x in arenas[name].actions if isinstance(x, NpuCall)):
+            step = method.steps[call.step]
+            for npu in (step.npu, call.npu):
+                yield npu.command_stream, (program.target, step, npu)
 
 
 class RecordingNpu:

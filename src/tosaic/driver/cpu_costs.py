@@ -27,7 +27,9 @@ def costs(steps: Iterable[CpuStep]) -> Iterator[Cost]:
     stored: set[bytes | None] = set()
     for step in steps:
         for kernel in step.routine.kernels:
-            fresh = {x.content: x.bytes for x in kernel.reads if x.content and x.content not in stored}
+            fresh = {
+                x.content: x.bytes for x in kernel.reads if x.content and x.content not in stored
+            }
             stored.update(fresh)
             cycles, size = round(kernel.cycles), sum(fresh.values())
             yield Cost(kernel.origin, cycles, stored_bytes=size, bound="CPU", advice=_ADVICE)
@@ -40,5 +42,7 @@ def notes(steps: Iterable[CpuStep]) -> Iterator[str]:
         f"{HANDOVER_CYCLES:,} for each call of the NPU, and the NPU's clock. Flash leaves out code."
     )
     ops = (x.op.op for step in steps for x in step.graph.nodes if isinstance(x.op, OnCpu))
-    for name in dict.fromkeys(op.function for op in ops if isinstance(op, Custom) and not op.cycles):
+    for name in dict.fromkeys(
+        op.function for op in ops if isinstance(op, Custom) and not op.cycles
+    ):
         yield f"The estimate leaves out {name}, whose cycles were not given to register_kernel."

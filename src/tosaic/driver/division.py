@@ -82,8 +82,8 @@ def _source(node: Node) -> Node:
 
 
 def _stages(graph: Graph) -> dict[Node, int]:
-    """Even stages are the CPU's. Each node runs as early as it can, and what only reads state as
-    late, so that nothing waits in the arena that could wait in its slot."""
+    """Even stages are the CPU's. A node runs as early as it can. But light work on state and
+    positions runs as late as it can, since those are kept in any case."""
     work = [node for node in graph.nodes if node.inputs and not _is_alias(node)]
     users: dict[Node, list[Node]] = defaultdict(list)
     for node in work:
@@ -92,15 +92,16 @@ def _stages(graph: Graph) -> dict[Node, int]:
 
     stages: dict[Node, int] = {}
     on_cpu = _cpu_nodes(work, users)
-    of_state = set(graph.state_in.values())
+    deferred = {*graph.state_in.values(), *(x for x in graph.inputs if x.dtype is DType.INT32)}
     for node in work:
         operands = [x for x in map(_source, node.inputs) if x.value is None]
         earliest = max((stages.get(x, 0) for x in operands), default=0)
         stages[node] = earliest + (earliest % 2 == (node in on_cpu))
-        if of_state.issuperset(operands):
-            of_state.add(node)
+        op = node.op.op if isinstance(node.op, OnCpu) else node.op
+        if deferred.issuperset(operands) and not isinstance(op, ops.Conv | ops.MatMul | ops.Gather):
+            deferred.add(node)
     for node in reversed(work):
-        if node in of_state and users[node]:
+        if node in deferred and users[node]:
             latest = min(stages[user] for user in users[node])
             stages[node] = latest - (latest - stages[node]) % 2
     return stages

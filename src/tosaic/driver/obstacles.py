@@ -40,7 +40,9 @@ def find_obstacles(graph: Graph, target: Target, precision: str = "int8") -> tup
 def first_obstacles(graph: Graph, target: Target, precision: str) -> tuple[Obstacle, ...]:
     try:
         backend = backend_for(target)
-        module = simplify(Module({FORWARD: graph}, {}), target.floating)
+        module = simplify(
+            Module({FORWARD: Graph(graph.inputs, graph.outputs)}, {}), target.floating
+        )
         module, _ = lay_out(module, {FORWARD: LayoutRequest()})
         graph = legalize(module, backend.legalization).functions[FORWARD]
         typed = graph if target.floating else _with_any_scales(graph, DType[precision.upper()])

@@ -10,6 +10,7 @@ from typing import Any
 from tosaic.choices import choose
 from tosaic.errors import InvalidInput
 from tosaic.ir import DType
+from tosaic.ops.host import Cpu
 from tosaic.ports.camera import Camera
 from tosaic.ports.port_type import PortType
 from tosaic.quantize import Settings
@@ -38,6 +39,9 @@ class Options:
     min_metric: float | None = None
     recipe: str | os.PathLike[str] | None = None
     ports: Mapping[str, Camera | PortType] = field(default_factory=dict)
+    cpu: Cpu | None = None
+    """Set if the CPU may run steps."""
+    on_cpu: tuple[str, ...] = ()
     verify: bool = True
     dump: str | os.PathLike[str] | None = None
 
@@ -93,6 +97,18 @@ def precision_for(target: Target, precision: str | None) -> str:
             f"{target} does not compute in {chosen}", f"use precision {' or '.join(allowed)}"
         )
     return chosen
+
+
+def cpu_for(fallback: str | None, on_cpu: object, capacity: int | None) -> Cpu | None:
+    if fallback is not None:
+        choose("fallback", fallback, ["cpu"])
+    if capacity is not None and not (type(capacity) is int and capacity > 0):
+        raise InvalidInput(f"capacity={capacity!r} is not a count", "give a number such as 300")
+    if fallback or on_cpu:
+        return Cpu(capacity)
+    if capacity:
+        raise InvalidInput("only the CPU makes selections with a capacity", 'add fallback="cpu"')
+    return None
 
 
 def byte_count(what: str, size: int | str | None) -> int | None:

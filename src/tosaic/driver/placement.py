@@ -204,7 +204,9 @@ def _on_npu(node: Node) -> Node:
         case host.TopK() if node.inputs[1].value is not None:
             return ordering.first_ranks(node.inputs[0], op.k, op.largest)[1]
         case host.Scatter():
-            return indexing.scatter_by_products(node.inputs[0], op.axis, *node.inputs[1:], op.accumulate)
+            return indexing.scatter_by_products(
+                node.inputs[0], op.axis, *node.inputs[1:], op.accumulate
+            )
         case host.HostOp():
             raise Unsupported([])
     return node

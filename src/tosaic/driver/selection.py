@@ -20,6 +20,7 @@ from tosaic.driver.search import Found, Search
 from tosaic.driver.sharing import SharedSamples
 from tosaic.driver.validation import Accuracy
 from tosaic.errors import GoalNotMet, InvalidInput
+from tosaic.ir import DType
 from tosaic.quantize import Finding, Recipe
 
 _CLIPPED_DB = 3.0
@@ -65,7 +66,7 @@ def select(context: Context, calibration: Iterable[Any] | None) -> Selection:
 def _calibrated(context: Context, calibration: Calibration) -> Selection:
     has_floor = context.options.has_floor
     search = Search(context, calibration.statistics(), validator := calibration.validator())
-    given = all(group.quant for group in search.statistics.groups.values())
+    given = all(x.quant or x.dtype is DType.FLOAT32 for x in search.statistics.groups.values())
     warnings, before_refit = tuple(calibration.warnings(given)), None
 
     def best(search: Search) -> Found:

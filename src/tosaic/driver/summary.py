@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 
+from tosaic.driver import cpu_costs
 from tosaic.driver.advice import advise
 from tosaic.driver.candidate import Planned, Usage
 from tosaic.driver.layers import layers
@@ -18,7 +19,7 @@ _POOR_DB = 20.0
 
 
 def summarise(selection: Selection, built: Mapping[str, Built], executable: Executable) -> Report:
-    report = _report(selection, built, executable)
+    report = _report(selection, list(executable.methods), built, executable)
     extensions = extension_notes(x.graph for x in built.values() if not x.npu)
     report = replace(
         report,
@@ -28,40 +29,47 @@ def summarise(selection: Selection, built: Mapping[str, Built], executable: Exec
     if selection.search and isinstance(selection.candidate, Planned) and report.sqnr_db:
         advice = advise(selection.search, selection.candidate, min(report.sqnr_db.values()))
         report = replace(report, **asdict(advice))
-    if list(built) == [FORWARD]:
+    if list(executable.methods) == [FORWARD]:
         return report
-    methods = {name: _report(selection, {name: x}, executable) for name, x in built.items()}
+    methods = {name: _report(selection, [name], built, executable) for name in executable.methods}
     return replace(report, by_method=methods)
 
 
-def _report(selection: Selection, built: Mapping[str, Built], executable: Executable) -> Report:
+def _report(
+    selection: Selection, names: Sequence[str], built: Mapping[str, Built], executable: Executable
+) -> Report:
     """Of some functions. Time is the slowest one's, and memory the whole program's."""
     context = selection.candidate.context
     options, imported = context.options, context.boundary.imported
     precision = selection.recipe.precision if selection.recipe else options.precision
-    functions = [selection.candidate.typed.functions[name] for name in built]
+    functions = [selection.candidate.typed.functions[name] for name in names]
+    built = {key: built[key] for key in selection.candidate.parts(names)}
     costs = list(context.backend.costs(built.values()))
+    on_cpu = cpu_costs.cpu_steps(executable.methods[name] for name in names)
+    cpu_rows = list(cpu_costs.costs(on_cpu)) if options.target.has_estimates else []
     report = Report(
         model=imported.name,
         target=options.target.name,
         board=options.target.board.name if options.target.board else None,
         **asdict(context.backend.system),
         precision=precision,
-        layers=layers(functions, costs, selection.findings, precision),
+        layers=layers(functions, costs + cpu_rows, selection.findings, precision),
         warnings=tuple(wasteful_operators(imported.module.graph, costs)),
         notes=tuple(dict.fromkeys(note for x in built.values() for note in x.notes)),
-        verified=all(x.verified for x in built.values()) or None,
+        verified=(all(x.verified for x in built.values()) and bool(built)) or None,
+        host_ops=cpu_costs.host_ops(on_cpu),
     )
-    report = _with_accuracy(report, selection, list(built))
+    report = _with_accuracy(report, selection, names)
     if not (plan := plan_memory(executable)):
         return report
-    usage, goals = Usage.of(executable, plan), options.goals
-    slowest = max((x.npu for x in built.values() if x.npu), key=lambda npu: npu.cycles)
+    usage, goals = Usage.of(executable, plan, names), options.goals
     return replace(
         report,
-        cycles=slowest.cycles,
-        seconds=slowest.seconds,
-        macs=slowest.macs,
+        cycles=usage.cycles,
+        cpu_cycles=usage.cpu_cycles,
+        seconds=usage.seconds,
+        macs=usage.macs,
+        notes=(*report.notes, *(cpu_costs.notes(on_cpu) if on_cpu else ())),
         sram_bytes=usage.sram,
         dram_bytes=usage.dram,
         flash_bytes=usage.flash,

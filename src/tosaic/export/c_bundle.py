@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from tosaic.export import c_syntax
 from tosaic.export.deployment import needs_an_npu
 from tosaic.ports.port import Port
-from tosaic.program import Executable, plan_memory
-from tosaic.program.memory import CACHE_LINE, Arena, slot_offsets, stored_bytes
+from tosaic.program import Executable, plan_memory, schedule
+from tosaic.program.memory import CACHE_LINE, slot_offsets, stored_bytes
 from tosaic.targets import EthosU
 
 _MOST_IN_SOURCE = 8 << 20
@@ -145,9 +145,9 @@ def _region_settings(target: EthosU, has_state: bool) -> dict[str, int]:
 
 
 def _method(
-    executable: Executable, key: str, prefix: str, arena: Arena, golden: _Golden
+    executable: Executable, key: str, prefix: str, arena: schedule.Arena, golden: _Golden
 ) -> CMethod:
-    signature, offsets = executable.methods[key].signature, slot_offsets(executable.state)
+    signature = executable.methods[key].signature
 
     def ports(
         side: str, ports: Sequence[Port], places: Sequence[int | None], values: list[NDArray[Any]]
@@ -155,17 +155,23 @@ def _method(
         names = c_syntax.distinct_names(port.name for port in ports)
         return [CPort(prefix, side, *x) for x in zip(names, ports, places, values, strict=False)]
 
-    def copies(names: Sequence[str], places: Sequence[int | None]) -> list[Copy]:
-        slots = zip(executable.slots(names), places[len(places) - len(names) :], strict=True)
-        return [Copy(offsets[x.name], at, stored_bytes(x)) for x, at in slots if at is not None]
-
+    (call,) = (x for x in arena.actions if isinstance(x, schedule.NpuCall))
+    copies = [x for x in arena.actions if isinstance(x, schedule.Copy)]
     return CMethod(
         prefix,
         ports("input", signature.inputs, arena.inputs, golden.inputs),
         ports("output", signature.outputs, arena.outputs, golden.outputs),
-        arena.npu.command_stream,
-        copies(signature.reads, arena.inputs),
-        copies(signature.writes, arena.outputs),
+        call.npu.command_stream,
+        [
+            Copy(x.source.offset, x.destination.offset, x.size)
+            for x in copies
+            if x.source.memory == "state"
+        ],
+        [
+            Copy(x.destination.offset, x.source.offset, x.size)
+            for x in copies
+            if x.source.memory == "arena"
+        ],
     )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tosaic.export.deployment import Deployment
 from tosaic.ports.port import Port, State
-from tosaic.program.memory import aligned
+from tosaic.targets.allocation import aligned
 from tosaic.targets.ethos_u.vela.compiler import ARENA_REGION, Placement
 
 _HEADER = struct.Struct("<16sI?11x")

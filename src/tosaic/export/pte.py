@@ -25,7 +25,7 @@ from tosaic.export.linux import for_linux
 from tosaic.export.vgf import vgf_file
 from tosaic.ports.port import Port, State
 from tosaic.program import Executable
-from tosaic.program.memory import ALIGNMENT, aligned
+from tosaic.targets.allocation import ALIGNMENT, aligned
 
 RESET = "reset_state"
 _CHANNELS_LAST = (0, 2, 3, 1)

@@ -17,8 +17,8 @@ from ethosu.vela.tflite.TensorType import TensorType
 from tosaic.export.deployment import Deployment
 from tosaic.ports.camera import WHITE
 from tosaic.ports.port import Port, State
-from tosaic.program.memory import ALIGNMENT
 from tosaic.targets import EthosU
+from tosaic.targets.allocation import ALIGNMENT
 
 _SCHEMA_VERSION = 3
 _UNPLANNED = -1

@@ -1,4 +1,4 @@
-"""Leaves to ExecuTorch's CPU kernels the operators that a target cannot run."""
+"""Leaves to ExecuTorch's CPU kernels the operators that neither the target nor our C code can run."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,12 +12,17 @@ from tosaic.driver.options import Options
 from tosaic.extras import import_extra
 from tosaic.fallback.division import divide
 from tosaic.fallback.source import Source
-from tosaic.importers import Imported
+from tosaic.importers import Imported, Refused
 from tosaic.importers.torch.tracing import hushed
 
 
 def is_whole(imported: Imported, options: Options) -> bool:
     return not find_obstacles(imported.module.graph, options.target, options.precision)
+
+
+def needs_executorch(imported: Imported) -> bool:
+    """Whether the model has an operator for which tosaic has no C kernel either."""
+    return any(isinstance(node.op, Refused) for node in imported.module.graph.nodes)
 
 
 def compile_split(

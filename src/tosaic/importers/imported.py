@@ -42,6 +42,9 @@ class Interface:
     out_spec: TreeSpec
     literals: Mapping[int, object]
     """The results that are not tensors, by position among all the leaves of `out_spec`."""
+    counts: tuple[tuple[int, int, int], ...] = ()
+    overflow: int | None = None
+    """The outputs that were added for lengths that depend on the data, as `Signature` has them."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ passes origins along, and none can lose one.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tosaic.errors import Obstacle, Unsupported
 
@@ -18,6 +18,8 @@ class Origin:
     """The path and class name of each enclosing module, outermost first."""
     source: str = ""
     """File, line number and the line's text."""
+    operator: str = field(default="", compare=False)
+    """As the model's framework names it."""
 
     @property
     def module(self) -> str:

@@ -94,7 +94,9 @@ def stored_bytes(port: Port | State) -> int:
 
 
 def _arena(executable: Executable, method: Method, target: EthosU) -> Arena:
-    def relocate(npu: NpuProgram, reads: Mapping[int, int], writes: Mapping[int, int]) -> NpuProgram:
+    def relocate(
+        npu: NpuProgram, reads: Mapping[int, int], writes: Mapping[int, int]
+    ) -> NpuProgram:
         return relocate_state(npu, target, reads, writes)
 
     signature = method.signature

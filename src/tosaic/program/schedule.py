@@ -141,7 +141,9 @@ class _Planner:
         scratch = {t: x.routine.scratch_bytes for t, x in steps if isinstance(x, CpuStep)}
         # A step's scratch memory goes by its negated time, among the tensors' numbers.
         blocks = [(-t, size, range(t, t + 1)) for t, size in scratch.items()]
-        blocks += [(x, n, self._life(x)) for x, n in self._sizes.items() if x not in self._addresses]
+        blocks += [
+            (x, n, self._life(x)) for x, n in self._sizes.items() if x not in self._addresses
+        ]
         for key, size, times in sorted(blocks, key=lambda block: -block[1]):
             self._addresses[key] = Address("arena", allocator.allocate(size, times))
         ports = range(len(method.signature.inputs)), method.results[: len(method.signature.outputs)]

@@ -22,7 +22,7 @@ from tosaic.ops import (
 )
 from tosaic.quantize.channels import FIXED, find_channels
 from tosaic.quantize.dynamic_range import sums_of_squares
-from tosaic.quantize.groups import is_real, real_operands
+from tosaic.quantize.groups import find_groups, is_real, real_operands
 from tosaic.quantize.recipe import Recipe, Weights, names, same_bias, same_weights
 from tosaic.quantize.sensitivity import along_inputs, convolutions
 from tosaic.quantize.weights import Rows, rounded, with_deltas
@@ -60,6 +60,7 @@ def apply(module: Module, recipe: Recipe) -> Applied:
         for conv, (node, *_) in uses.items()
     }
     squares = {node for chain in sums_of_squares(graph).values() for node in chain}
+    groups = find_groups(module)
     types: dict[Node, TensorType] = {}
     nodes: dict[Node, Node] = {}
 
@@ -75,6 +76,8 @@ def apply(module: Module, recipe: Recipe) -> Applied:
         operands = real_operands(node)
         types[node] = recipe.tensors.get(name[node]) or types[operands[0]]
         stored, shift = _storable(types[node])
+        if (stored.dtype is DType.FLOAT32) != (groups[node].dtype is DType.FLOAT32):
+            raise _mismatch(f"it does not agree on whether only the CPU uses {name[node]}")
         if not _may_shift(node, shift, [_storable(types[x])[1] for x in operands]):
             raise _mismatch(f"it gives {name[node]} a zero point that the operator cannot have")
         if stored.dtype is DType.INT32 and not (node in squares or is_only_summed(node, graph)):
@@ -185,6 +188,8 @@ def _convolved(parts: list[Conv], x: Node, out: TensorType, shift: float) -> Nod
 
 def _storable(type: TensorType) -> tuple[TensorType, float]:
     """TOSA's zero points fit their type, so a range without zero is stored less a constant."""
+    if not type.quant:
+        return type, 0.0
     zero_point = min(max(type.zero_point, type.dtype.min), type.dtype.max)
     stored = replace(type, quant=Quant(type.scale, zero_point))
     return stored, (zero_point - type.zero_point) * type.scale

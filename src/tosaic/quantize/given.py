@@ -53,7 +53,7 @@ def apply_given_scales(module: Module) -> Module:
 
     def type_of(node: Node, inputs: tuple[Node, ...]) -> TensorType:
         group = groups[node]
-        if group.dtype and group.quant:
+        if group.dtype is DType.FLOAT32 or (group.dtype and group.quant):
             return TensorType((), group.dtype, group.quant)
         if not graph.users[node] and node not in graph.outputs:
             return TensorType((), DType.INT8, Quant(1.0))

@@ -6,7 +6,8 @@ from itertools import pairwise
 from typing import TypeVar
 
 from tosaic.ir import DType, Graph, Input, Module, Node, Quant
-from tosaic.ops import Constraint, Conv, Resize, preserves_scale
+from tosaic.ops import Constraint, Conv, Reshape, Resize, preserves_scale
+from tosaic.ops.host import OnCpu
 
 T = TypeVar("T", bound=Hashable)
 _Given = tuple[DType | None, Quant | None]
@@ -23,7 +24,7 @@ class Group:
     """Whether the model's caller gives or gets a member. State stays on the device."""
     dtype: DType | None
     quant: Quant | None
-    """What a Constraint has fixed."""
+    """What a Constraint has fixed. What only the CPU touches stays FLOAT32."""
 
 
 def is_real(node: Node) -> bool:
@@ -54,10 +55,16 @@ def find_groups(module: Module) -> dict[Node, Group]:
             tuple(n for n in members if n not in passing),
             tuple(used),
             not ports.isdisjoint(members),
-            *given.get(members[0], (None, None)),
+            *given.get(members[0], (DType.FLOAT32 if _only_on_cpu(members, graph) else None, None)),
         )
         groups.update(dict.fromkeys(members, group))
     return groups
+
+
+def _only_on_cpu(members: list[Node], graph: Graph) -> bool:
+    ops = [x.op for node in members for x in (node, *graph.users[node])]
+    working = [op for op in ops if not isinstance(op, Input | Reshape)]
+    return bool(working) and all(isinstance(op, OnCpu) for op in working)
 
 
 def distinct(groups: dict[Node, Group]) -> list[Group]:

@@ -37,11 +37,11 @@ def overridden(graph: Graph, overrides: Mapping[str, str]) -> dict[Node, DType]:
     for key in asked:
         if key not in used and matches:
             names = {name for node in matches for module in node.origin.modules for name in module}
-            raise _matches_nothing(key, sorted(names))
+            raise matches_nothing(key, sorted(names))
     return {node: asked[keys[-1]] for node, keys in matches.items() if keys}
 
 
-def _matches_nothing(key: str, names: list[str]) -> InvalidInput:
+def matches_nothing(key: str, names: list[str]) -> InvalidInput:
     nearest = " or ".join(get_close_matches(key, names, cutoff=0.5))
     return InvalidInput(
         f"the override {key!r} matches no module that is left once batch norms and the like "

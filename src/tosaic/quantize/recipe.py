@@ -106,14 +106,18 @@ def _section(key: str, entries: dict[str, Any], spell: Callable[[Any], dict[str,
 
 def _type_entry(type: TensorType) -> dict[str, Any]:
     """An output whose range leaves out zero has a zero point past its type: that is its offset."""
+    if not type.quant:
+        return {"dtype": str(type.dtype)}
     zero_point = min(max(type.zero_point, type.dtype.min), type.dtype.max)
     entry = {"dtype": str(type.dtype), "scale": type.scale, "zero_point": zero_point}
     return entry | ({"offset": offset} if (offset := type.zero_point - zero_point) else {})
 
 
 def _read_type(
-    version: int, /, dtype: str, scale: float, zero_point: int, offset: int = 0
+    version: int, /, dtype: str, scale: float = 0, zero_point: int = 0, offset: int = 0
 ) -> TensorType:
+    if dtype == "float32" and not scale:
+        return TensorType((), DType.FLOAT32)
     if not (0 < scale < math.inf and isinstance(zero_point + offset, int)):
         raise ValueError("a scale must be positive, and a zero point whole")
     if version > 1 and not DType.INT8.min <= zero_point <= DType.INT8.max:  # 1 has no offset.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tosaic.errors import InvalidInput
-from tosaic.ir import Graph, Input, Module, Node
+from tosaic.ir import DType, Graph, Input, Module, Node
 from tosaic.ops import Clamp, Concat, Constraint
 from tosaic.quantize.groups import Group, distinct, find_groups, real_operands
 from tosaic.quantize.masks import Masks
@@ -156,7 +156,11 @@ class Calibrator:
             raise InvalidInput(cause, f"add samples such as ({name!r}, inputs)")
         for node, observer in self._observers.items():
             observer.flush()
-            if node in self._exits and not all(abs(end) < 1e30 for end in observer.range):
+            if (
+                node in self._exits
+                and self._groups[node].dtype is not DType.FLOAT32
+                and not all(abs(end) < 1e30 for end in observer.range)
+            ):
                 raise InvalidInput(
                     f"{node.origin} gives NaN, or values past 1e30, on the calibration data",
                     "check that the samples are prepared as the model expects",

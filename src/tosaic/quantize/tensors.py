@@ -47,6 +47,8 @@ class Tensors:
 
     def noise(self, node: Node, sensitivities: Tensor) -> float:
         type, equalization = self.types[node], self._equalization.get(node)
+        if not type.quant:
+            return 0.0
         if equalization is None and self._ranges.is_exact(self._groups[node], type):
             return 0.0
         sensitivity = (
@@ -72,7 +74,9 @@ class Tensors:
         return {i: port for i, port in ports.items() if port != self.types.get(outputs[i])}
 
     def _choose(self, group: Group, dtype: DType) -> None:
-        if group.quant:
+        if group.dtype is DType.FLOAT32:
+            chosen = TensorType((), DType.FLOAT32)
+        elif group.quant:
             chosen = TensorType((), dtype, group.quant)
         elif dtype is DType.INT16 and (scale := self._rescaled_samples(group)):
             chosen = TensorType((), dtype, Quant(scale))

@@ -35,7 +35,7 @@ def find_widths(
     graph, groups = statistics.graph, statistics.groups
     around_int32 = {groups[x] for node in int32 for x in (node, *node.inputs)}
     wide, free, narrow_ports = set(), [], set()
-    for group in distinct(groups):
+    for group in (x for x in distinct(groups) if x.dtype is not DType.FLOAT32):
         users = [user for node in group.exits for user in graph.users[node]]
         requests = {asked.get(node) for node in (*group.members, *users)}
         request = next((dtype for dtype in (DType.INT16, DType.INT8) if dtype in requests), None)

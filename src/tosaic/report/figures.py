@@ -53,6 +53,8 @@ class Figures:
     """True if the command stream was emulated and agreed. Otherwise a note says why it was not."""
     stream_cycles: int | None = None
     """The timing model's estimate for the command stream that ships."""
+    cpu_cycles: int = 0
+    """The estimate for the steps on the CPU. `cycles` leaves them out, and `seconds` counts both."""
     dram_bytes: int | None = None
     """Memory outside SRAM that is written at run time."""
     dram_limit: int | None = None

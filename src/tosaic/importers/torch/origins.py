@@ -18,7 +18,7 @@ def origin_of(call: fx.Node, outer: Origin) -> Origin:
     stack = (call.meta.get("nn_module_stack") or {}).values()
     modules = tuple((path, str(kind).rpartition(".")[2]) for path, kind in stack)
     source = users_line(call.meta.get("stack_trace") or "")
-    return Origin(modules or outer.modules, source or outer.source)
+    return Origin(modules or outer.modules, source or outer.source, str(call.target))
 
 
 @lru_cache(maxsize=1024)

@@ -5,4 +5,13 @@ from tosaic.targets.cpu.lowering import has_kernel, lower, stored_type
 from tosaic.targets.cpu.source import CSource, c_source
 from tosaic.targets.cpu.tables import is_table, quantise_tables
 
-__all__ = ["CSource", "Routine", "c_source", "has_kernel", "is_table", "lower", "quantise_tables", "stored_type",]
+__all__ = [
+    "CSource",
+    "Routine",
+    "c_source",
+    "has_kernel",
+    "is_table",
+    "lower",
+    "quantise_tables",
+    "stored_type",
+]

@@ -282,7 +282,10 @@ def _resize(b: Builder, op: ops.Resize, out: TensorType, x: Lazy) -> Lazy:
     def along(x: Lazy, axis: int, matrix: torch.Tensor) -> Lazy:
         taps = max(int(matrix.count_nonzero(1).max()), 1)
         largest = matrix.abs().topk(taps).indices
-        positions, weights = b.constant(largest, INTEGER), b.constant(matrix.gather(1, largest), REAL)
+        positions, weights = (
+            b.constant(largest, INTEGER),
+            b.constant(matrix.gather(1, largest), REAL),
+        )
 
         def element(at: Coordinates) -> Expr:
             def term(k: Expr) -> Expr:

@@ -142,7 +142,9 @@ class _Block:
         if x.op == "load":
             text = f"{self.buffers[x.data]}[{args[0]}]"
         elif x.op == "linear":
-            terms = [arg if k == 1 else f"{k} * {arg}" for arg, k in zip(args, x.data, strict=False)]
+            terms = [
+                arg if k == 1 else f"{k} * {arg}" for arg, k in zip(args, x.data, strict=False)
+            ]
             text = " + ".join(terms + [str(x.data[-1])] * bool(x.data[-1])).replace("+ -", "- ")
         else:
             text = PRIMITIVES[x.op].c.format(*args)
