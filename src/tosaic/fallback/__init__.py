@@ -1,4 +1,4 @@
-"""Leaves to ExecuTorch's CPU kernels the operators that neither the target nor our C code can run."""
+"""Leaves to ExecuTorch's CPU kernels what neither the target nor our own C code can run."""
 
 from collections.abc import Iterable
 from dataclasses import replace

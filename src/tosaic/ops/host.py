@@ -194,7 +194,7 @@ class OnCpu(SemanticOp):
 
     op: SemanticOp
     kinds: tuple[DType, ...]
-    """Whether each operand, and then the result, is real, integer or boolean, however it is stored."""
+    """Whether each operand, and then the result, is real, integer or boolean."""
 
     @staticmethod
     def of(node: Node) -> "OnCpu":
@@ -203,7 +203,7 @@ class OnCpu(SemanticOp):
 
     @property
     def preserves_scale(self) -> bool:  # type: ignore[override]
-        """Selection works on stored values. What joins several tensors need not tie their scales."""
+        """Selection works on stored values. A concatenation need not tie its parts' scales."""
         selects = isinstance(self.op, Reshape | Permute | Take | Gather | ReduceExtremum | Scatter)
         return selects and self.op.preserves_scale
 

@@ -54,7 +54,7 @@ class Figures:
     stream_cycles: int | None = None
     """The timing model's estimate for the command stream that ships."""
     cpu_cycles: int = 0
-    """The estimate for the steps on the CPU. `cycles` leaves them out, and `seconds` counts both."""
+    """The estimate for the steps on the CPU. `cycles` leaves it out, and `seconds` does not."""
     dram_bytes: int | None = None
     """Memory outside SRAM that is written at run time."""
     dram_limit: int | None = None

@@ -107,7 +107,7 @@ def _loop(name: str, loop: Loop) -> Iterator[str]:
 
 @dataclass
 class _Block:
-    """The inside of one loop. An expression is computed in the innermost one that it varies with."""
+    """The inside of one loop. An expression belongs to the innermost one that it varies with."""
 
     buffers: Mapping[Buffer, str]
     numbers: Iterator[int]

@@ -1,4 +1,4 @@
-"""Tables that the CPU looks rows up in, stored as weights are: integers, and a scale for each row."""
+"""The CPU's look-up tables, stored as weights are: integers, and a scale for each row."""
 
 from weakref import WeakKeyDictionary
 
