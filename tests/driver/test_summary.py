@@ -101,6 +101,16 @@ def loud(shape):
     return torch.randn(shape) * torch.tensor([50.0, 1, 1]).view(3, 1, 1)
 
 
+def one_huge_weight():
+    model = nn.Sequential(nn.Conv2d(3, 4, 1, bias=False))
+    model[0].weight.data[:, 0] = 30
+    return model
+
+
+def quiet(shape):
+    return torch.randn(shape) * torch.tensor([0.003, 1, 1]).view(3, 1, 1)
+
+
 def coarse_weights():
     return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 3))
 
@@ -111,6 +121,7 @@ def coarse_weights():
         (one_loud_channel, torch.randn, {"overrides": {"*": "int8"}}, "overrides"),
         (coarse_weights, torch.randn, {"overrides": {"0": "int4"}}, "overrides"),
         (one_loud_input, loud, {}, "precision"),
+        (one_huge_weight, quiet, {"precision": "int16", "target": "TOSA-1.0+INT"}, "min_sqnr_db"),
     ],
 )
 def test_pasting_the_advice_raises_the_sqnr(make, draw, options, argument):

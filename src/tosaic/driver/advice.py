@@ -43,7 +43,7 @@ def advise(search: Search, chosen: Planned, sqnr_db: float) -> Advice:
         return Advice(f"Nothing is needed: every output has {ENOUGH_DB:.0f} dB or more.")
     sqnr_db = max(sqnr_db, 0)
     for arguments, settings in _changes(options.settings, chosen.plan, sqnr_db):
-        plan = search.plan(settings, options.effort == "max")
+        plan = search.plan(settings)
         # Noise that was measured and not predicted, as from clipping, is taken to remain.
         noise = max(10 ** (-sqnr_db / 10), chosen.plan.total_noise)
         left = noise - chosen.plan.total_noise + plan.total_noise

@@ -28,6 +28,8 @@ def summarise(selection: Selection, built: Mapping[str, Built], executable: Exec
     )
     if selection.search and isinstance(selection.candidate, Planned) and report.sqnr_db:
         advice = advise(selection.search, selection.candidate, min(report.sqnr_db.values()))
+        if selection.warnings and not advice.snippet:  # The samples may not bear the SQNR out.
+            advice = replace(advice, advice=f"{advice.advice} But see the warnings.")
         report = replace(report, **asdict(advice))
     if list(executable.methods) == [FORWARD]:
         return report
