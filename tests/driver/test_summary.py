@@ -98,7 +98,7 @@ def one_loud_input():
 
 
 def loud(shape):
-    return torch.randn(shape) * torch.tensor([50.0, 1, 1]).view(3, 1, 1)
+    return torch.randn(shape) * torch.tensor([8.0, 1, 1]).view(3, 1, 1)
 
 
 def one_huge_weight():

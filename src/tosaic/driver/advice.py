@@ -52,9 +52,11 @@ def advise(search: Search, chosen: Planned, sqnr_db: float) -> Advice:
             gains = f"gain {gain:.0f} dB and " if not settings.priority_db else ""
             price = f"{'take at most' if settings.priority_db else 'take'} "
             price += _price(search, chosen.plan, plan)
+            budgets = options.sram, options.dram, options.flash, options.latency
+            room = ", if the budgets allow" * any(budgets)
             ports = _port_changes(search, chosen.plan, plan)
             return Advice(
-                f"By a rough model, this will {gains}{price}. {ports}", *_spelt(arguments)
+                f"By a rough model, this will {gains}{price}{room}. {ports}", *_spelt(arguments)
             )
     return Advice(
         "More bits are not predicted to help. Calibrate on more samples that are like the real "
