@@ -24,7 +24,7 @@ from tosaic.ir import (
 )
 from tosaic.ir.graph import in_order
 from tosaic.ops import Add, Compare, Function, MatMul, Mul, Permute, Reshape, Softmax, Sum, Where
-from tosaic.ops.composites.attention import _visible as visible
+from tosaic.ops.composites.attention import visible_keys
 from tosaic.ops.composites.functions import TINY, reciprocal, rsqrt
 from tosaic.ops.composites.values import known
 from tosaic.ops.normalization import NEGLIGIBLE_LOGIT
@@ -129,7 +129,7 @@ def guard_empty_rows(m: Match[Where]) -> Node | None:
     match condition:
         case Node(Compare("EQUAL"), (Node(Compare("EQUAL"), (a, b)), false)):
             if isinstance(p.op, Softmax) and a is b is p and _number(false) == _number(zero) == 0:
-                seen = visible(p.inputs[0])
+                seen = visible_keys(p.inputs[0])
                 return p if seen is None else _unless_empty(seen, p)
     return None
 

@@ -24,6 +24,7 @@ class Kernel:
     bias: Tensor
     window: Window = POINTWISE
     depthwise: bool = False
+    double_round: bool = False
 
     @staticmethod
     def of_integers(weight: Tensor, depthwise: bool = False) -> "Kernel":
@@ -78,7 +79,8 @@ class Kernel:
         if b.floating:
             return result
         factors = (scale / out.scale).tolist()
-        return rescale(result, factors[:1] if len(set(factors)) == 1 else factors, out)
+        twice = self.double_round and b.has_double_round and x.dtype is out.dtype is DType.INT8
+        return rescale(result, factors[:1] if len(set(factors)) == 1 else factors, out, twice)
 
     def _along_a_column(self, b: Lowering, out: TensorType, x: Node) -> Node:
         """A row is a column after a mere reshape, and a column's dilation can be folded."""

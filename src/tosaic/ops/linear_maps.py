@@ -32,6 +32,8 @@ class Conv(SemanticOp):
     depthwise: bool = False
     weight_scale: Tensor | None = field(default=None, repr=False)
     """The scale of each output's weights, if they are quantised already."""
+    double_round: bool = field(default=False, repr=False)
+    """Whether to round as TFLite's int8 convolutions do, where the target can."""
 
     @property
     def pointwise(self) -> bool:
@@ -71,7 +73,8 @@ class Conv(SemanticOp):
         if not b.floating:
             key = (self, x.dtype, x.type.scale, out.scale)
             weight, scales = b.once(key, lambda: self.stored_weights(x.type, out))
-        return b.lower(Kernel(weight, scales, self.bias, self.window, self.depthwise), out, x)
+        kernel = Kernel(weight, scales, self.bias, self.window, self.depthwise, self.double_round)
+        return b.lower(kernel, out, x)
 
     def stored_weights(self, x: TensorType, out: TensorType) -> tuple[Tensor, Tensor]:
         """The integer weights and each output's scale, raised until the bias fits beside them."""

@@ -29,6 +29,8 @@ class Lowering:
     max_kernel_area: ClassVar[int] = limits.MAX_WINDOW
     max_dilation: ClassVar[int] = 64
     """Up to this, a kernel of 128 taps stays within TOSA's longest window."""
+    has_double_round: ClassVar[bool] = False
+    """It is an extension of TOSA, and so in no profile."""
 
     floating: bool = False
     users: int = 1
@@ -102,13 +104,14 @@ def convert(x: Node, like: TensorType) -> Node:
     return rescale(x, [factor], wanted)
 
 
-def rescale(x: Node, factors: list[float], like: TensorType) -> Node:
+def rescale(x: Node, factors: list[float], like: TensorType, double_round: bool = False) -> Node:
     """Multiplies the stored values by one factor, or by one for each channel."""
     # RESCALE is undefined for results past 30 bits. At this factor, all but 0 saturate already.
     most = {8: 256, 16: 2**15 - 0.25}.get(like.dtype.bits, 2**29)
     factors = [min(factor, most) for factor in factors]
     multipliers, shifts = split_scale(factors, 16 if x.dtype is DType.INT48 else 32)
-    op = tosa.Rescale(like.dtype, multipliers, shifts, x.type.zero_point, like.zero_point)
+    mode = "DOUBLE_ROUND" if double_round else "SINGLE_ROUND"
+    op = tosa.Rescale(like.dtype, multipliers, shifts, x.type.zero_point, like.zero_point, mode)
     arithmetic = x.dtype is DType.INT32 and isinstance(x.op, tosa.Elementwise | tosa.Mul)
     if arithmetic and like.dtype.bits <= 16 and _magnitude(x) >= 1 << min(shifts) - 1:
         limit = (1 << min(shifts) - 1) - 1  # Far past where the result saturates.

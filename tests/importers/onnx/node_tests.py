@@ -11,6 +11,7 @@ import sys
 import tempfile
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -83,10 +84,8 @@ def outcome(case):
     """ "right", "right once stored", "refused", "wrong" or "out of scope", with any detail."""
     model = onnx.load(case / "model.onnx")
     if not is_in_scope(model):
-        try:
+        with suppress(tosaic.InvalidInput):  # Anything else that this raises is a crash.
             tosaic.check(case / "model.onnx", target="TOSA-1.0+FP")
-        except tosaic.InvalidInput:
-            pass
         return "out of scope", ""
     stored = {x.name for x in model.graph.initializer}
     names = [x.name for x in model.graph.input if x.name not in stored]

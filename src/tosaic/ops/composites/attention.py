@@ -29,13 +29,13 @@ def attention(
         scores = ops.add(scores, mask)
     result = _by_heads(ops.Softmax(scores.rank - 1)(scores), value, grouped)
     # A query that may see no key at all gives zeros.
-    visible = None if causal or mask is None else _visible(mask)
+    visible = None if causal or mask is None else visible_keys(mask)
     if visible is None or (visible.value is not None and visible.value.any(-1).all()):
         return result
     return ops.where(ops.largest(visible, [-1]), result, 0)
 
 
-def _visible(mask: Node, depth: int = 8) -> Node | None:
+def visible_keys(mask: Node, depth: int = 8) -> Node | None:
     """Where a mask is true or is not −inf; None if nothing shows that it hides anything."""
     if mask.dtype is DType.BOOL:
         return mask
@@ -44,7 +44,7 @@ def _visible(mask: Node, depth: int = 8) -> Node | None:
     if not depth or not isinstance(mask.op, ops.Add | ops.Where | ops.Reshape | ops.Take):
         return None
     choice = mask.inputs[:1] if isinstance(mask.op, ops.Where) else ()
-    parts = [_visible(x, depth - 1) for x in mask.inputs[len(choice) :]]
+    parts = [visible_keys(x, depth - 1) for x in mask.inputs[len(choice) :]]
     if not any(parts):
         return None
     combine = ops.minimum if isinstance(mask.op, ops.Add) else mask.op

@@ -26,6 +26,7 @@ class Choice:
 class NpuLowering(Lowering):
     max_kernel_area = limits.MAX_KERNEL_AREA
     max_dilation = limits.MAX_DILATION
+    has_double_round = True
 
     npu: EthosU
     forced: Mapping[Hashable, int] = field(default_factory=dict)
