@@ -12,5 +12,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         raise BackendError(
             f"this needs tosaic's {extra} extra: {error}",
-            f'in tosaic\'s source folder, run: pip install ".[{extra}]"',
+            f'run: pip install "tosaic[{extra}]"',  # The installed copy serves, wherever it is from.
         ) from error

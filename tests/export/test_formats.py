@@ -81,7 +81,7 @@ def test_a_folder_is_not_replaced_by_a_file(tmp_path):
 )
 def test_a_missing_extra_names_the_command(tmp_path, monkeypatch, module, name, extra):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(BackendError, match=rf'pip install "\.\[{extra}\]"'):
+    with pytest.raises(BackendError, match=rf'pip install "tosaic\[{extra}\]"'):
         cnn("vgf").export(tmp_path / name)
 
 

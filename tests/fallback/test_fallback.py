@@ -156,7 +156,7 @@ def test_missing_extras_name_the_command_and_the_arm_backend_is_not_needed():
         print("executorch.backends.arm" in sys.modules)
     """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    commands = [f'pip install ".[{extra}]"' for extra in ("executorch", "executorch", "qat")]
+    commands = [f'pip install "tosaic[{extra}]"' for extra in ("executorch", "executorch", "qat")]
     assert printed.stdout.splitlines() == [*commands, "False"], printed.stderr
 
 
