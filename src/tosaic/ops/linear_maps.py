@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tosaic.compatibility import as_first_release
 from tosaic.ir import Const, DType, Node, TensorType
 from tosaic.ops import wide_range
 from tosaic.ops.convolution import Kernel
@@ -136,6 +137,8 @@ def convolution(
             image, kernel, bias, (1, *stride), ((0, 0), *padding), (1, *dilation), groups, scale
         )
         return reshape(y, (*y.shape[:2], -1))
+    if x.rank == 5 and not as_first_release():
+        return _volumetric(x, weight, bias, stride, padding, dilation, groups, scale)
     if x.rank == 5:
         # The slices under a kernel's depth become channels, and the results' depth the batch.
         x, taps = pad(x, 2, *padding[0]), weight.shape[2]
@@ -161,6 +164,48 @@ def convolution(
     )
     conv = Conv(weight.permute(0, 2, 3, 1).contiguous(), bias, window, weight_scale=scale)
     return move_axis(_grouped(move_axis(x, 1, -1), conv, groups), -1, 1)
+
+
+def _volumetric(
+    x: Node,
+    weight: Tensor,
+    bias: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    dilation: Sequence[int],
+    groups: int,
+    scale: Tensor | None,
+) -> Node:
+    """The frames under a kernel's depth lie side by side, and the results' depth is the batch.
+
+    Each tap is one slice of the frames, so no element moves on its own.
+    """
+    weight, edges = _live_taps(weight, 2, x.shape[2], padding[0], dilation[0])
+    x, taps = move_axis(pad(x, 2, *edges), 1, -1), weight.shape[2]
+    batch, depth, height, width, channels = x.shape
+    end = depth - (taps - 1) * dilation[0]
+    offsets = range(0, taps * dilation[0], dilation[0])
+    frames = concat([take(x, 1, range(first, first + end, stride[0])) for first in offsets], -1)
+    steps, edges_2d = list(stride[1:]), list(padding[1:])
+    if (
+        weight.shape[:2] == (channels, 1) == (groups, 1)
+        and dilation[2] == 1
+        and steps[1] * taps <= 3
+    ):
+        # As columns, the frames leave the convolution depthwise.
+        image = reshape(frames, (-1, height, width * taps, channels))
+        kernel = weight.permute(0, 1, 3, 4, 2).flatten(3)
+        steps[1], edges_2d[1] = steps[1] * taps, (padding[2][0] * taps, padding[2][1] * taps)
+    else:
+        order = torch.arange(taps * channels).reshape(taps, groups, -1).transpose(0, 1)
+        image = take(
+            reshape(frames, (-1, height, width, taps * channels)), -1, order.flatten().tolist()
+        )
+        kernel = weight.transpose(1, 2).flatten(1, 2)
+    y = convolution(
+        move_axis(image, -1, 1), kernel, bias, steps, edges_2d, dilation[1:], groups, scale
+    )
+    return move_axis(reshape(y, (batch, -1, *y.shape[1:])), 1, 2)
 
 
 def _live_taps(

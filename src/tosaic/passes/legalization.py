@@ -1,5 +1,6 @@
 """Rewrites what a target lacks, or runs badly, into what it has. Exact unless a rule says not."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -137,11 +138,11 @@ def power_by_logarithm(m: Match[Pow]) -> Node | None:
 
 
 @rewrite(ArgMax)
-def position_by_comparing(m: Match[ArgMax], has_argmax: bool) -> Node | None:
+def position_by_comparing(m: Match[ArgMax], longest: float) -> Node | None:
     """Of the elements that equal the largest, the first has the most elements after it."""
-    if has_argmax and m.x.dtype is not DType.INT32:  # TOSA's ARGMAX takes at most 16 bits.
-        return None
     axis, size = m.op.axis, m.x.shape[m.op.axis]
+    if size <= longest and m.x.dtype is not DType.INT32:  # TOSA's ARGMAX takes at most 16 bits.
+        return None
     remaining = torch.arange(size, 0, -1).reshape(-1, *(1,) * (m.x.rank - axis - 1))
     hits = cast(greater_equal(m.x, largest(m.x, [axis])), DType.INT32)
     return sub(size, largest(mul(hits, constant(remaining, DType.INT32)), [axis]))
@@ -152,11 +153,11 @@ def common_rules(resizes: _Resizes, max_stride: int) -> list[Rule]:
     return [choose_resize.given(resizes), *strides]
 
 
-def integer_rules(has_argmax: bool) -> list[Rule]:
-    return [power_by_logarithm, position_by_comparing.given(has_argmax)]
+def integer_rules(longest_argmax: float = math.inf) -> list[Rule]:
+    return [power_by_logarithm, position_by_comparing.given(longest_argmax)]
 
 
 def portable(floating: bool) -> Legalization:
     """For any implementation of one of TOSA's profiles."""
     rules = common_rules(limits.resizes, limits.MAX_WINDOW)
-    return Legalization(floating, rules if floating else rules + integer_rules(has_argmax=True))
+    return Legalization(floating, rules if floating else rules + integer_rules())

@@ -8,9 +8,9 @@ from torch import nn
 
 import tosaic
 from tests.support import npu_of, run_on_reference_model, sqnr_db
-from tosaic.targets.ethos_u import autotuner
 from tosaic.targets.ethos_u.context import NpuLowering
 from tosaic.targets.ethos_u.stream import emulate
+from tosaic.targets.ethos_u.tiling import Tiler
 
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
 pytestmark = pytest.mark.filterwarnings("ignore::tosaic.TosaicWarning")
@@ -90,10 +90,10 @@ def test_every_form_gives_the_same_bits(name, target, monkeypatch):
     assert sqnr_db(model(x), first) > 28
 
 
-def test_tiling_channels_saves_sram_and_keeps_the_bits(block, monkeypatch):
+def test_tiling_saves_sram_and_keeps_the_bits(block, monkeypatch):
     _, x, compile_ = block
     tiled = compile_()
-    monkeypatch.setattr(autotuner, "tile_channels", lambda graph: graph)
+    monkeypatch.setattr(Tiler, "cheapest", lambda self, weight: self._graph)
     whole = compile_()
     assert tiled.report.sram_bytes < 0.7 * whole.report.sram_bytes
     assert tiled.report.cycles < 1.1 * whole.report.cycles

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any
 
 from tosaic.errors import GoalNotMet
 from tosaic.ir import Graph
@@ -20,21 +20,29 @@ from tosaic.targets.ethos_u.tiling import Tiler
 from tosaic.targets.ethos_u.vela.compiler import DoesNotFit, NpuProgram, compile_for_npu
 from tosaic.tosa import serialize
 
-_RANKS_TRIED = 4
-_SINGLE_TRIALS = 8
-"""So many of the changes that promise most are also tried one by one."""
-_WORKERS = 4
+_RANKS_TRIED, _SINGLE_TRIALS = 4, 8
+"""At the most effort: the forms tried for every layer at once, and then the changes tried singly.
 
-_Style = Literal["whole", "tiled", "striped"]
-"""Tensors are held whole, or groups of channels pass through several layers, or rows may."""
+Each is a run of Vela. These bound the time, and are not tuned.
+"""
+_WORKERS = 4
+_CLOSE_CHOICE = 0.15
+"""A form within this share of the best may replace it, to shake Vela out of a failed placement."""
+_MEMORY_WEIGHT = 0.1
+"""A policy: when speed is asked for, half the SRAM or half the flash is worth 7% more cycles."""
+_TILING_MARGIN = 0.9
+"""Tiles aim this far under a budget, which leaves Vela room to buffer weights."""
 
 
 @dataclass(frozen=True)
 class _Attempt:
+    graph: Graph
+    """The typed graph, or a tiling of it."""
     strategy: str
     sram: int | None
     """The limit that Vela is given."""
-    style: _Style
+    striped: bool = False
+    """Whether to lower so that Vela's own stripes can pass from layer to layer."""
     forced: Mapping[Hashable, int] = field(default_factory=dict)
 
 
@@ -49,61 +57,72 @@ class Autotuner:
     """Asks Vela about lowerings. What it tries never depends on timing, so neither do the bytes."""
 
     def __init__(self, graph: Graph, npu: EthosU, goals: Goals) -> None:
-        self._graph, self._tiled = graph, Tiler(graph, npu).cheapest(0.05)
+        self._graph, self._tiler = graph, Tiler(graph, npu)
         self._npu, self._goals = npu, goals
         self._state_in_sram = goals.state_bytes * (not npu.dedicated_sram)
         self._sram = (
             max(goals.sram - self._state_in_sram, 1) if goals.sram else npu.arena_cache_size
         )
-        self._choices: dict[_Style, dict[Hashable, Choice]] = {}
+        self._choices: dict[tuple[Graph, bool], dict[Hashable, Choice]] = {}
         self._constants: dict[Hashable, Any] = {}
         self._results: list[_Result] = []
+        self._tried: list[_Attempt] = []
+        self._slowest = math.inf
+        """More effort never gives more cycles than this."""
 
     def best(self) -> Built:
-        # Given a limit, or asked for size, Vela works in stripes, which tiling would prevent.
-        roomy = self._goals.optimize == "speed" and self._sram is None
-        first = _Attempt(self._goals.optimize, self._sram, "tiled" if roomy else "whole")
-        self._try([first])
-        self._try(attempt for attempt in self._alternatives(first) if attempt != first)
-        for attempt in self._fallbacks(first):
+        whole = _Attempt(self._graph, self._goals.optimize, self._sram)
+        for attempts in self._rounds(whole):
+            self._try(attempts)
+            if any(map(self._fits, self._results)) and self._goals.effort != "max":
+                break
+        for attempt in self._fallbacks(whole):
             if any(result.npu.sram_bytes <= (self._sram or 0) for result in self._results):
                 break
             self._try([attempt])
         if not self._results:
             raise GoalNotMet("Vela finds no place for this model's tensors", "use a smaller input")
         if self._goals.effort == "max":
+            self._slowest = self._winner().npu.cycles
             self._tune()
         return self._winner().built
 
-    def _alternatives(self, first: _Attempt) -> Iterator[_Attempt]:
-        goals = self._goals
-        styles: list[_Style] = [first.style] if self._tiled is self._graph else ["whole", "tiled"]
-        if goals.sram or goals.dram or goals.optimize == "size":
-            for style in (*styles, "striped"):
-                yield replace(first, style=style)
-                if goals.optimize == "speed":  # Asked for size, Vela is sometimes faster too.
-                    yield _Attempt("size", None, style)
-        elif goals.effort == "max":
-            yield from (replace(first, style=style) for style in styles)
+    def _rounds(self, whole: _Attempt) -> Iterator[list[_Attempt]]:
+        """Each round is tried only if none before it meets the budgets."""
+        goals, tiler = self._goals, self._tiler
+        if goals.optimize == "speed":
+            aim = int(_TILING_MARGIN * self._sram) if goals.sram and self._sram else None
+            tiled = tiler.within(aim) if aim else tiler.cheapest(_MEMORY_WEIGHT)
+            yield [whole, replace(whole, graph=tiled)]
+            if not (goals.sram or goals.dram):
+                return
+            yield [replace(whole, striped=True), replace(whole, graph=tiler.cheapest(1))]
+        # Asked for size, Vela is sometimes faster too.
+        small = _Attempt(self._graph, "size", self._sram if goals.optimize == "size" else None)
+        tilings = tiler.cheapest(_MEMORY_WEIGHT), tiler.cheapest(1)
+        yield [small, replace(small, striped=True), *(replace(small, graph=x) for x in tilings)]
 
-    def _fallbacks(self, first: _Attempt) -> Iterator[_Attempt]:
+    def _fallbacks(self, whole: _Attempt) -> Iterator[_Attempt]:
         """Vela plans to use all of its SRAM, and then sometimes fails to place what it planned."""
         if self._sram is None:
             return
         if not self._goals.sram:  # Then Vela's own defaults should take the TOSA file too.
-            close = [key for key, c in self._choices[first.style].items() if c.regret(1) < 0.15]
+            choices = self._choices.get((whole.graph, False), {})
+            close = [key for key, choice in choices.items() if choice.regret(1) < _CLOSE_CHOICE]
             for keys in (
                 (close[-len(close) // 2 :], close[::2], close[1::2], close) if close else ()
             ):
-                yield replace(first, forced=dict.fromkeys(keys, 1))
-        yield from (replace(first, sram=int(self._sram * share)) for share in (0.97, 0.85))
+                yield replace(whole, forced=dict.fromkeys(keys, 1))
+        yield from (replace(whole, sram=int(self._sram * share)) for share in (0.97, 0.85))
         if not self._goals.sram:
-            yield from (_Attempt("size", None, style) for style in get_args(_Style))
+            small = _Attempt(self._graph, "size", None)
+            yield from (small, replace(small, striped=True))
+            yield replace(small, graph=self._tiler.cheapest(1))
 
     def _tune(self) -> None:
         """One run tries every choice's next option at once, since Vela reports on each layer."""
         start = self._winner()
-        choices = self._choices[start.attempt.style]
+        choices = self._choices[start.attempt.graph, start.attempt.striped]
         most = max((len(choice.cycles) for choice in choices.values()), default=0)
         sweeps = [
             {key: rank for key, choice in choices.items() if rank < len(choice.cycles)}
@@ -135,7 +154,10 @@ class Autotuner:
         self._try([replace(base.attempt, forced={**forced, **together})] * (len(better) > 1))
 
     def _try(self, attempts: Iterable[_Attempt]) -> list[_Result]:
-        attempts = list(attempts)
+        known = len(self._tried)
+        for attempt in attempts:
+            self._tried += [attempt] * (attempt not in self._tried)
+        attempts = self._tried[known:]
         if len(attempts) < 2:  # On this thread, an interrupt stops Vela at once.
             found = [self._ask_vela(attempt) for attempt in track(attempts, "Scheduling")]
         else:
@@ -150,12 +172,12 @@ class Autotuner:
         return results
 
     def _ask_vela(self, attempt: _Attempt) -> _Result | None:
-        striped = attempt.style == "striped"
+        striped = attempt.striped
         b = EthosULowering(
             npu=self._npu, forced=attempt.forced, striped=striped, constants=self._constants
         )
-        lowered = b(self._tiled if attempt.style == "tiled" else self._graph)
-        self._choices.setdefault(attempt.style, b.choices)
+        lowered = b(attempt.graph)
+        self._choices.setdefault((attempt.graph, striped), b.choices)
         tosa = serialize(lowered)
         vela = partial(
             compile_for_npu, target=self._npu, optimize=attempt.strategy, sram=attempt.sram
@@ -179,12 +201,11 @@ class Autotuner:
 
     def _rank(self, result: _Result) -> tuple[float, ...]:
         """Without a budget, speed is not worth any amount of memory."""
-        npu, first = result.npu, self._results[0]
+        npu = result.npu
         if self._goals.optimize == "size":
             return self._excess(result), npu.sram_bytes, npu.cycles
-        slower = self._fits(first) and npu.cycles > first.npu.cycles
-        memory = 1 if self._goals.sram else (max(npu.sram_bytes, 1) * npu.flash_bytes) ** 0.25
-        return self._excess(result), slower, npu.cycles * memory
+        memory = 1 if self._goals.sram else max(npu.sram_bytes, 1) * npu.flash_bytes
+        return self._excess(result), npu.cycles > self._slowest, npu.cycles * memory**_MEMORY_WEIGHT
 
     def _winner(self) -> _Result:
         return min(self._results, key=self._rank)

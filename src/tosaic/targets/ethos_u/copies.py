@@ -11,6 +11,9 @@ from tosaic.targets.ethos_u.system import EthosU
 _WRITES_NO_SLICE = (
     tosa.Reshape | tosa.Slice | tosa.Concat | tosa.Tile | tosa.Transpose | tosa.Gather
 )
+_COPIED = (DType.INT8, DType.INT16, DType.INT32)
+_WORTH_STAGING = 4 * costs.OPERATION
+"""Cycles of fetching. Less than this may well hide behind the operation's own work."""
 
 
 def _faster(x: Node, npu: EthosU) -> Node:
@@ -81,7 +84,26 @@ def rescale_a_product(m: Match[tosa.Rescale], npu: EthosU) -> Node | None:
     return replace(op, input_zp=0)(times_one(x, op.input_zp))
 
 
+@rewrite(tosa.Elementwise, tosa.Mul)
+def broadcast_from_sram(m: Match[Op], npu: EthosU) -> Node | None:
+    """A constant that is broadcast would be read from flash again for every block."""
+
+    def staged(x: Node) -> Node:
+        stored = x.inputs[0] if isinstance(x.op, tosa.Rescale) else x
+        if stored.value is None or stored.size == 1 or stored.dtype not in _COPIED:
+            return x
+        if (
+            costs.fetching(npu, (m.node.size - stored.size) * stored.dtype.bits // 8)
+            < _WORTH_STAGING
+        ):
+            return x
+        return copied(stored) if stored is x else x.reading([copied(stored)])
+
+    return m.node.reading(map(staged, m.inputs))
+
+
 RULES = (
+    broadcast_from_sram,
     copy_into_place,
     copy_before_moving,
     keep_weights_from_transposing,

@@ -10,7 +10,19 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tosaic.ir import Node
-from tosaic.ops import Clamp, Constraint, Conv, Gather, MatMul, Reshape, Table, Take
+from tosaic.ops import (
+    Clamp,
+    Constraint,
+    Conv,
+    Gather,
+    MatMul,
+    MaxPool,
+    Reduce,
+    Reshape,
+    Table,
+    Take,
+)
+from tosaic.ops.memory import in_place
 from tosaic.quantize import CostModel, Width
 from tosaic.targets.ethos_u import limits
 from tosaic.targets.ethos_u.system import EthosU
@@ -22,6 +34,11 @@ OPERATION = 300
 
 Vela leaves most of these out, and charges the smallest operation 12 to 45 cycles. Halving this
 moves its estimates by under 0.3%.
+"""
+_RESTART = 1000
+"""The multipliers also idle while the first block loads and the last one is written.
+
+Vela charges 1,130 cycles for each further operation of a bottleneck block on Ethos-U55-128.
 """
 _SCALE_BYTES = 10
 """Each output channel's bias, multiplier and shift (`EncodeBias32`)."""
@@ -141,6 +158,15 @@ class Convolution:
             blocks = math.ceil(self.height / 8) * math.ceil(self.width / 8)
             blocks = blocks * 3 // 2 if self.inputs <= 32 and self.outputs > 64 else blocks
         return blocks * self.outputs * _SCALE_BYTES / npu.stream_rate(_SCALES_IN_FLIGHT)
+
+
+def repeating(npu: EthosU, node: Node) -> float:
+    """What a node costs for each further tile, besides its work and its constants."""
+    if isinstance(node.op, MatMul) and limits.has_u55_commands(npu):
+        return 2 * node.shape[-1] * OPERATION  # A product and a sum for each column.
+    if isinstance(node.op, Conv | MaxPool | Reduce | MatMul):
+        return _RESTART
+    return 0 if in_place(node) or (isinstance(node.op, Take) and node.op.is_slice) else OPERATION
 
 
 def fetching(npu: EthosU, size: float) -> float:

@@ -1,10 +1,12 @@
 """Rewrites what the NPU lacks into what it has. Exact unless a rule says not."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
 import torch
 
+from tosaic.compatibility import as_first_release
 from tosaic.ir import DType, Match, Node, constant, high_precision, rewrite, unsupported
 from tosaic.ops import (
     Conv,
@@ -111,12 +113,13 @@ def read_rows_of_both(m: Match[MatMul]) -> Node | None:
 
 def legalization(npu: EthosU) -> Legalization:
     u55 = limits.has_u55_commands(npu)
+    argmax = 0 if as_first_release() else limits.MAX_U55_ARGMAX
     rules = [
         *common_rules(partial(limits.resizes, npu), limits.MAX_STRIDE),
         pad_explicitly,
         split_deep_input,
         read_rows_of_both,
-        *integer_rules(has_argmax=not u55),
+        *integer_rules(argmax if u55 else math.inf),
         *([gather_by_product, reduce_by_halving, minimum_by_maximum] if u55 else []),
     ]
     return Legalization(False, rules, transposes.rules(npu), limits.pads)

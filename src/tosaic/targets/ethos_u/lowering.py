@@ -4,17 +4,29 @@ Each form here replaces an operator's portable lowering, or returns None to keep
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from tosaic import tosa
-from tosaic.ir import DType, Graph, Node, Quant, TensorType, constant, rewrite_graph, unsupported
-from tosaic.ops import MatMul, MaxPool, Mul, Quotient, ReduceMax, ReduceMin, Sum, Take
-from tosaic.ops.arithmetic import equally_wide
+from tosaic.ir import (
+    DType,
+    Graph,
+    Match,
+    Node,
+    Quant,
+    TensorType,
+    constant,
+    rewrite,
+    rewrite_graph,
+    unsupported,
+    with_axis,
+)
+from tosaic.ops import Add, ArgMax, MatMul, MaxPool, Mul, Quotient, ReduceMax, ReduceMin, Sum, Take
+from tosaic.ops.arithmetic import Maximum, Minimum, equally_wide
 from tosaic.ops.convolution import Kernel
-from tosaic.ops.lowering import Lowerable, convert, joined, reshaped, sliced
+from tosaic.ops.lowering import UNIT, Lowerable, convert, joined, reshaped, scaled, sliced
 from tosaic.ops.reduction import ReduceExtremum, RowSum, SumSteps
 from tosaic.passes import lower
 from tosaic.targets.ethos_u import copies, costs, limits
@@ -27,6 +39,8 @@ from tosaic.tosa import limits as tosa_limits
 
 _PRODUCTS_AT_ONCE = 1 << 15
 """Where products are written out before they are summed, this bounds the memory that they take."""
+_LONGEST_LANE = 1024
+"""A longer row is first halved by element-wise operations, each of which saves over 500 cycles."""
 _TWO_POOLS_PENALTY = 1.2
 """Two pools hold a tensor in between, so they must be this much faster than one."""
 
@@ -38,6 +52,7 @@ class EthosULowering(NpuLowering):
         return (form and form(op, self, out, *inputs)) or op.lower(self, out, *inputs)
 
     def __call__(self, graph: Graph) -> Graph:
+        graph = rewrite_graph(graph, [scale_after_reducing], share=lambda op: False)
         return lower(graph, self, self._for_vela)
 
     def _for_vela(self, graph: Graph) -> Graph:
@@ -46,13 +61,28 @@ class EthosULowering(NpuLowering):
         return apply_workarounds(rewrite_graph(graph, rules, share=lambda op: False), self.npu)
 
 
+@rewrite(ReduceMax)
+def scale_after_reducing(m: Match[ReduceMax]) -> Node | None:
+    """A positive multiple keeps the order even when rounded, so only the peaks need scaling."""
+    product = m.x
+    if not (isinstance(product.op, Mul) and m.single_use(product)):
+        return None
+    x, factor = product.inputs
+    if factor.value is None or factor.size > 1 or factor.value.item() <= 0 or x.dtype.bits > 16:
+        return None
+    if product.type.shaped(m.node.shape) != m.node.type:
+        return None
+    return product.op(m.op(x), factor).typed(m.node.type)
+
+
 def _take(op: Take, b: NpuLowering, out: TensorType, x: Node) -> Node:
     """The NPU shuffles channels far faster with its multipliers than by copying bytes."""
     runs = len(op.runs)
     if runs > 2 and op.axis == x.rank - 1 and limits.selects_by_product(x.type):
-        one_hot = torch.eye(x.shape[-1], dtype=torch.int8)[list(op.indices), None, None, :]
-        return b.lower(Kernel.of_integers(one_hot), out, x)
+        return _select(b, x, op.indices, out)
     x = convert(x, out)
+    if runs > 2 and (picked := _pick_pixels(op, b, x)):
+        return reshaped(picked, out.shape)
     if regular := op.by_pattern(x, out.shape):
         return regular
     if runs > limits.MAX_RUNS:
@@ -62,6 +92,31 @@ def _take(op: Take, b: NpuLowering, out: TensorType, x: Node) -> Node:
             "index one axis at a time, or do this outside the model",
         )
     return op.by_runs(x)
+
+
+def _pick_pixels(op: Take, b: NpuLowering, x: Node) -> Node | None:
+    """Thin pixels fill no brick. If the picks repeat, each period's pixels become channels."""
+    if op.axis != x.rank - 2 or x.shape[-1] >= costs.BRICK:
+        return None
+    (*_, width, depth), indices = x.shape, torch.tensor(op.indices)
+    common = math.gcd(width, len(indices))
+    for periods in (n for n in range(common, 0, -1) if common % n == 0):
+        span = width // periods
+        within = indices.reshape(periods, -1) - span * torch.arange(periods)[:, None]
+        repeats = bool((within == within[0]).all() and within.min() >= 0 and within.max() < span)
+        if not repeats or (span * depth < costs.BRICK and periods > 1):
+            continue
+        packed = reshaped(x, (*x.shape[:-2], periods, span * depth))
+        if not limits.selects_by_product(packed.type) or within.shape[1] > 4 * span:
+            return None
+        lanes = (within[0][:, None] * depth + torch.arange(depth)).flatten()
+        return _select(b, packed, lanes.tolist(), x.type)
+    return None
+
+
+def _select(b: NpuLowering, x: Node, channels: Sequence[int], like: TensorType) -> Node:
+    one_hot = torch.eye(x.shape[-1], dtype=torch.int8)[list(channels), None, None, :]
+    return b.lower(Kernel.of_integers(one_hot), like.shaped((*x.shape[:-1], len(channels))), x)
 
 
 def _max_pool(op: MaxPool, b: NpuLowering, out: TensorType, x: Node) -> Node | None:
@@ -86,8 +141,37 @@ def _reduce(op: ReduceExtremum, b: NpuLowering, out: TensorType, x: Node) -> Nod
             across = tosa.Transpose((*range(axis - 1), axis, axis - 1))(x)
             x = reshaped(tosa.Reduce(op.opcode, axis - 1)(across), (*x.shape[:-1], 1))
         else:
+            while axis == x.rank - 1 and (size := x.shape[axis]) > _LONGEST_LANE:
+                half = -(-size // (2 * costs.BRICK)) * costs.BRICK
+                halves = sliced(x, axis, 0, half), sliced(x, axis, size - half, size)
+                keep = Maximum() if isinstance(op, ReduceMax) else Minimum()
+                x = b.lower(keep, halves[0].type, *halves)
             x = tosa.Reduce(op.opcode, axis)(x)
     return convert(x, out)
+
+
+def _argmax(op: ArgMax, b: NpuLowering, out: TensorType, x: Node) -> Node | None:
+    """Without an ARGMAX: each largest element gets its position, counted down, and the most wins.
+
+    An element's distance from the largest is 0 or negative. Scaled up until it saturates, it is the
+    type's top or bottom, and a minimum with the positions keeps only those at the top.
+    """
+    if not limits.has_u55_commands(b.npu):
+        return None
+    size, peak = x.shape[op.axis], ReduceMax((op.axis,))
+    steps = x.typed(TensorType(x.shape, x.dtype, UNIT))
+    largest = b.lower(peak, steps.type.shaped(out.shape), steps)
+    narrow = TensorType(x.shape, DType.INT8, Quant(2.0**-8, DType.INT8.max))
+    wide = TensorType(x.shape, DType.INT16, Quant(2.0**-15))
+    marks = narrow if size <= 256 else wide
+    first = marks if x.dtype is DType.INT8 else narrow  # Or the scaling would pass 32 bits.
+    gaps = convert(b.lower(Add((1, -1)), first, steps, largest), marks)
+    order = torch.arange(size).reshape(with_axis((1,) * x.rank, op.axis, size))
+    positions = constant(marks.zero_point - order, marks.dtype).typed(marks.shaped(order.shape))
+    best = b.lower(peak, marks.shaped(out.shape), b.lower(Minimum(), marks, gaps, positions))
+    negated = best.typed(TensorType(out.shape, marks.dtype, Quant(1.0, marks.zero_point)))
+    minus_one = constant(torch.full((1,) * x.rank, -1), marks.dtype)
+    return b.lower(Mul(), out, negated, scaled(minus_one, 1))
 
 
 def _row_sum(op: RowSum, b: NpuLowering, out: TensorType, x: Node) -> Node | None:
@@ -168,6 +252,7 @@ def _quotient(op: Quotient, b: NpuLowering, out: TensorType, *inputs: Node) -> N
 
 
 _FORMS: dict[type, Callable[..., Node | None]] = {
+    ArgMax: _argmax,
     Kernel: convolve,
     MatMul: _matmul,
     MaxPool: _max_pool,

@@ -89,6 +89,9 @@ class Occupancy:
 
     def around(self, region: Collection[Node], operands: Iterable[Node], last: int) -> int:
         """What stays whole while a region runs: its operands, and all that outlives its end."""
-        owners = {self._owner[x] for x in operands}
+        views = {(self._owner[x], x.shape) for x in operands}
+        owners = {owner for owner, _ in views}
+        # Vela copies a tensor that is read in two shapes.
+        copied = sum(self.bytes(owner) for owner, _ in views) - sum(map(self.bytes, owners))
         ending = (x for x in owners if self._last_read[x] <= last and x not in region)
-        return int(self._held[last]) + sum(map(self.bytes, ending))
+        return int(self._held[last]) + sum(map(self.bytes, ending)) + copied

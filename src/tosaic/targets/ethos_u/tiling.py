@@ -9,9 +9,10 @@ through reshapes, transposes and matrix products.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,7 @@ from tosaic.ops import Concat, Reshape
 from tosaic.targets.ethos_u import costs
 from tosaic.targets.ethos_u.occupancy import Occupancy, is_view
 from tosaic.targets.ethos_u.parts import Split, compute, cut, shifted, split
+from tosaic.targets.ethos_u.recurrence import in_blocks_of_steps
 from tosaic.targets.ethos_u.system import EthosU
 
 # These three bound the search, and are not tuned.
@@ -46,6 +48,13 @@ class _Region:
 _Plan = list[tuple[_Region, int]]
 
 
+class _Option(NamedTuple):
+    share: float
+    """Of the graph's own peak."""
+    added_cycles: float
+    graph: Callable[[], Graph]
+
+
 class Tiler:
     """Takes a typed graph, and gives ones with the same bits."""
 
@@ -62,28 +71,28 @@ class Tiler:
             for axis in range(node.rank)
             for region in self._ending_at(node, axis)
         ]
-        self._graphs: dict[tuple[tuple[int, int], ...], Graph] = {(): graph}
+        self._options = [*self._plans(), *self._blocks()]
 
     def cheapest(self, sram_weight: float) -> Graph:
         """With the least cycles × peak ^ `sram_weight`. The graph itself, if no tiling gains."""
-        total = sum(math.hypot(*self._work(x)) + costs.OPERATION for x in self._graph.nodes)
-        best: tuple[float, _Plan] = 1.0, []
-        for share, cycles, plan in self._plans():
+        total = sum(
+            math.hypot(*self._work(x)) + costs.OPERATION * (not is_view(x))
+            for x in self._graph.nodes
+        )
+        best: tuple[float, Callable[[], Graph]] = 1.0, lambda: self._graph
+        for share, cycles, make in self._options:
             if (score := (1 + cycles / total) * share**sram_weight) < best[0]:
-                best = score, plan
-        return self._tiled(best[1])
+                best = score, make
+        return best[1]()
 
     def within(self, limit: int) -> Graph:
         """The fastest that is predicted to fit, or else the smallest."""
-        best: _Plan = []
-        if self._memory.peak > limit:
-            for share, _, plan in self._plans():
-                best = plan
-                if share * self._memory.peak <= limit:
-                    break
-        return self._tiled(best)
+        if self._memory.peak <= limit or not self._options:
+            return self._graph
+        share = limit / self._memory.peak
+        return min(self._options, key=lambda x: (max(x.share, share), x.added_cycles)).graph()
 
-    def _plans(self) -> Iterator[tuple[float, float, _Plan]]:
+    def _plans(self) -> Iterator[_Option]:
         """For ever lower peaks, the regions that keep under it and add the fewest cycles."""
         if not self._regions:
             return
@@ -107,7 +116,13 @@ class Tiler:
                 best.append(way)
             if best[-1][0] == math.inf:
                 return
-            yield share, *best[-1]
+            yield _Option(share, best[-1][0], cache(partial(self._tiled, best[-1][1])))
+
+    def _blocks(self) -> Iterator[_Option]:
+        for graph, repeats in in_blocks_of_steps(self._graph):
+            added = sum(n * (self._work(x)[1] + costs.repeating(self._npu, x)) for x, n in repeats)
+            share = Occupancy(graph, self._npu).peak / max(self._memory.peak, 1)
+            yield _Option(share, added, partial(lambda graph: graph, graph))
 
     def _may_end_a_region(self, node: Node) -> bool:
         """An activation stays with its operation, and tiles are joined at 8 or 16 bits."""
@@ -152,7 +167,7 @@ class Tiler:
             work, fetch = self._work(node)
             done = np.minimum(1 + overlap * (counts - 1), counts) * work
             cycles = cycles + np.hypot(done, fetch if channels else counts * fetch)
-            cycles += (counts - 1) * costs.OPERATION * (not is_view(node)) - math.hypot(work, fetch)
+            cycles += (counts - 1) * costs.repeating(self._npu, node) - math.hypot(work, fetch)
             waiting = sum(tile_bytes(x) for x in wanted if x is not node or not is_view(node))
             waiting = waiting + memory.scratch(node) * steps / size
             del wanted[node]
@@ -203,10 +218,7 @@ class Tiler:
                 mapped[node] = Concat(axis)(*tiles).typed(node.type)
             return mapped[node]
 
-        key = tuple((id(region), step) for region, step in plan)
-        if key not in self._graphs:
-            self._graphs[key] = rebuild(self._graph, visit)
-        return self._graphs[key]
+        return rebuild(self._graph, visit)
 
     def _tile(self, region: _Region, part: range, outside: dict[Node, Node]) -> Node:
         end, splits = region.axes[0][0], dict[Node, Split]()
