@@ -40,6 +40,8 @@ _RESTART = 1000
 
 Vela charges 1,130 cycles for each further operation of a bottleneck block on Ethos-U55-128.
 """
+_COMMAND_BYTES = 112
+"""For each operation: the mean in Vela's streams for tiled attention on Ethos-U55."""
 _SCALE_BYTES = 10
 """Each output channel's bias, multiplier and shift (`EncodeBias32`)."""
 _WEIGHTS_IN_FLIGHT, _SCALES_IN_FLIGHT = 2048, 256
@@ -81,8 +83,9 @@ class NpuCostModel(CostModel):
             work = max(multiplying, element_wise(npu, node.size * width(node)) / 2)
         elif isinstance(op, MatMul):
             products = node.size * node.inputs[0].shape[-1]
-            native = limits.multiplies_matrices(npu, 8 * reads)
-            work = products * 2 * reads**2 / npu.macs if native else element_wise(npu, 4 * products)
+            work = products * 2 * reads**2 / npu.macs
+            if limits.has_u55_commands(npu):  # Each product is written out, and then summed.
+                work = element_wise(npu, 2 * reads * products)
         elif isinstance(op, Table) and widest == 1:
             work = memory = 0  # It runs within the operator before it.
         fetch = 0 if isinstance(op, Gather) else self.constant_bytes(node, width, weight_bits)
@@ -162,11 +165,19 @@ class Convolution:
 
 def repeating(npu: EthosU, node: Node) -> float:
     """What a node costs for each further tile, besides its work and its constants."""
+    restarts = isinstance(node.op, Conv | MaxPool | Reduce | MatMul)
+    return max(_operations(npu, node) * OPERATION, _RESTART * restarts)
+
+
+def command_bytes(npu: EthosU, node: Node) -> int:
+    return _operations(npu, node) * _COMMAND_BYTES
+
+
+def _operations(npu: EthosU, node: Node) -> int:
     if isinstance(node.op, MatMul) and limits.has_u55_commands(npu):
-        return 2 * node.shape[-1] * OPERATION  # A product and a sum for each column.
-    if isinstance(node.op, Conv | MaxPool | Reduce | MatMul):
-        return _RESTART
-    return 0 if in_place(node) or (isinstance(node.op, Take) and node.op.is_slice) else OPERATION
+        return 2 * node.shape[-1]  # A product and a sum for each column.
+    is_slice = isinstance(node.op, Take) and node.op.is_slice
+    return int(bool(node.inputs) and not (in_place(node) or is_slice))
 
 
 def fetching(npu: EthosU, size: float) -> float:

@@ -44,6 +44,10 @@ class _Region:
     cycles: _Floats
     """For each length: the bytes that are in use, and the cycles that tiling adds."""
 
+    def count(self, step: int) -> int:
+        end, axis = self.axes[0]
+        return -(-end.shape[axis] // step)
+
 
 _Plan = list[tuple[_Region, int]]
 
@@ -52,6 +56,8 @@ class _Option(NamedTuple):
     share: float
     """Of the graph's own peak."""
     added_cycles: float
+    added_bytes: float
+    """Of commands."""
     graph: Callable[[], Graph]
 
 
@@ -59,7 +65,7 @@ class Tiler:
     """Takes a typed graph, and gives ones with the same bits."""
 
     def __init__(self, graph: Graph, npu: EthosU) -> None:
-        self._graph, self._npu = graph, npu
+        self._graph, self._npu, self._model = graph, npu, costs.NpuCostModel(npu)
         self._position = {node: i for i, node in enumerate(graph.nodes)}
         self._memory = Occupancy(graph, npu)
         self._split, self._work = cache(split), cache(self._work_of)
@@ -73,16 +79,20 @@ class Tiler:
         ]
         self._options = [*self._plans(), *self._blocks()]
 
-    def cheapest(self, sram_weight: float) -> Graph:
-        """With the least cycles × peak ^ `sram_weight`. The graph itself, if no tiling gains."""
+    def cheapest(self, memory_weight: float) -> Graph:
+        """With the least cycles × (SRAM × flash) ^ `memory_weight`, which may be untiled."""
         total = sum(
             math.hypot(*self._work(x)) + costs.OPERATION * (not is_view(x))
             for x in self._graph.nodes
         )
+        flash = sum(
+            self._constant_bytes(x) + costs.command_bytes(self._npu, x) for x in self._graph.nodes
+        )
         best: tuple[float, Callable[[], Graph]] = 1.0, lambda: self._graph
-        for share, cycles, make in self._options:
-            if (score := (1 + cycles / total) * share**sram_weight) < best[0]:
-                best = score, make
+        for option in self._options:
+            memory = option.share * (1 + option.added_bytes / flash)
+            if (score := (1 + option.added_cycles / total) * memory**memory_weight) < best[0]:
+                best = score, option.graph
         return best[1]()
 
     def within(self, limit: int) -> Graph:
@@ -116,13 +126,20 @@ class Tiler:
                 best.append(way)
             if best[-1][0] == math.inf:
                 return
-            yield _Option(share, best[-1][0], cache(partial(self._tiled, best[-1][1])))
+            total, plan = best[-1]
+            commands = sum(
+                (region.count(step) - 1) * costs.command_bytes(self._npu, node)
+                for region, step in plan
+                for node, _ in region.axes
+            )
+            yield _Option(share, total, commands, cache(partial(self._tiled, plan)))
 
     def _blocks(self) -> Iterator[_Option]:
         for graph, repeats in in_blocks_of_steps(self._graph):
             added = sum(n * (self._work(x)[1] + costs.repeating(self._npu, x)) for x, n in repeats)
             share = Occupancy(graph, self._npu).peak / max(self._memory.peak, 1)
-            yield _Option(share, added, partial(lambda graph: graph, graph))
+            commands = sum(n * costs.command_bytes(self._npu, x) for x, n in repeats)
+            yield _Option(share, added, commands, partial(lambda graph: graph, graph))
 
     def _may_end_a_region(self, node: Node) -> bool:
         """An activation stays with its operation, and tiles are joined at 8 or 16 bits."""
@@ -195,14 +212,12 @@ class Tiler:
 
     def _work_of(self, node: Node) -> tuple[float, float]:
         """The cycles that its tiles share, and those of fetching constants, which each repeats."""
-
-        def width(x: Node) -> int:
-            return min(-(-x.dtype.bits // 8), 4)
-
-        model = costs.NpuCostModel(self._npu)
-        fetch = costs.fetching(self._npu, model.constant_bytes(node, width, model.weight_bits))
-        cycles = max(model.cycles(node, width, model.weight_bits) - costs.OPERATION, fetch)
+        model, fetch = self._model, costs.fetching(self._npu, self._constant_bytes(node))
+        cycles = max(model.cycles(node, _width, model.weight_bits) - costs.OPERATION, fetch)
         return math.sqrt(cycles**2 - fetch**2), fetch
+
+    def _constant_bytes(self, node: Node) -> float:
+        return self._model.constant_bytes(node, _width, self._model.weight_bits)
 
     def _tiled(self, plan: _Plan) -> Graph:
         regions = {region.axes[0][0]: (region, step) for region, step in plan}
@@ -241,3 +256,7 @@ class Tiler:
                     operands.append(source if whole else cut(source, along, shifted(read, start)))
                 made[node] = compute(node, axis, how, parts[node], operands)
         return made[end]
+
+
+def _width(x: Node) -> int:
+    return min(-(-x.dtype.bits // 8), 4)
