@@ -90,8 +90,8 @@ def test_every_form_gives_the_same_bits(name, target, monkeypatch):
     assert sqnr_db(model(x), first) > 28
 
 
-def test_tiling_saves_sram_and_keeps_the_bits(block, monkeypatch):
-    _, x, compile_ = block
+def test_tiling_saves_sram_and_keeps_the_bits(monkeypatch):
+    _, x, compile_ = compiler(bottleneck, (1, 3, 128, 128))
     tiled = compile_()
     monkeypatch.setattr(Tiler, "cheapest", lambda self, weight: self._graph)
     whole = compile_()
