@@ -67,10 +67,10 @@ def _run(model, inputs):
 
 
 def _run_storing(model, inputs):
-    """Stores the inputs after the first: the integers, and then all of them."""
-    for stores in (lambda x: False, lambda x: x.dtype.kind == "i", lambda x: True):
-        for name, x in list(inputs.items())[1:]:
-            if stores(x):
+    """Stores no input; the integers after the first; all after the first; and then all."""
+    for first, kinds in ((0, ""), (1, "i"), (1, "biuf"), (0, "biuf")):
+        for name, x in list(inputs.items())[first:]:
+            if x.dtype.kind in kinds:
                 model.graph.initializer.append(numpy_helper.from_array(inputs.pop(name), name))
         try:
             return _run(model, inputs)

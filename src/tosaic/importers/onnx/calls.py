@@ -61,12 +61,14 @@ class Call:
         for name in _POSITIVE:
             sizes = np.array(self.attributes.get(name, 1), ndmin=1)
             require(all(0 < n < 2**31 for n in sizes.tolist()), f"it has the {name} {sizes}")
-        types = {name: x.proto for name, x in self._tensors.items()} | {"": TypeProto()}
+        types = {name: x.proto for name, x in self._tensors.items()}
         data = {
             name: numpy_helper.from_array(x.array())
             for name, x in self._tensors.items()
             if x.is_constant and np.prod(x.shape) <= _MOST_SHAPE_ELEMENTS
         }
+        stated = {x.name for x in self.node.attribute}  # STFT's inference mistakes a default.
+        self.node.attribute.extend(x for x in self.default_protos if x.name not in stated)
         opsets = [helper.make_opsetid("", self.opset)]
         try:
             inferred = onnx.shape_inference.infer_node_outputs(
@@ -97,12 +99,16 @@ class Call:
     def body(self) -> FunctionProto | None:
         """The operator in terms of others, if the standard defines it so."""
         schema: Any = self.schema
-        if versions := [n for n in schema.function_opset_versions if n <= self.opset]:
-            content = schema.get_function_with_opset_version(max(versions))
+
+        def nearest(versions: list[int]) -> int:
+            return max((n for n in versions if n <= self.opset), default=min(versions))
+
+        if versions := schema.function_opset_versions:
+            content = schema.get_function_with_opset_version(nearest(versions))
         elif versions := schema.context_dependent_function_opset_versions:
             types = [x.proto if isinstance(x, Value) else TypeProto() for x in self.operands]
             content = schema.get_context_dependent_function_with_opset_version(
-                max((n for n in versions if n <= self.opset), default=min(versions)),
+                nearest(versions),
                 self.node.SerializeToString(),
                 [x.SerializeToString() for x in types],
             )

@@ -47,6 +47,8 @@ _NOT_EVALUATED = frozenset({
 _KEEP_SCALES = frozenset({"Cast", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
 _ALIASES = {("com.microsoft", "QuantizeLinear"): 21, ("com.microsoft", "DequantizeLinear"): 21}
 """ONNX Runtime's forms for 16 and 4 bits, and the opset that took them up."""
+_TYPED_SINCE = 6
+"""Most operators took their present form in this opset, and with it their inference."""
 _NO_TYPE = TensorType((), DType.FLOAT32)
 
 
@@ -152,6 +154,11 @@ class Interpreter:
             schema = onnx.defs.get_schema(node.op_type, opset)
         except (onnx.defs.SchemaError, TypeError):
             raise no_equivalent(_text(f"{node.op_type}, which opset {opset} lacks")) from None
+        if opset < _TYPED_SINCE and not schema.has_type_and_shape_inference_function:
+            raise unsupported(
+                f"{node.op_type} had another meaning in opset {opset}",
+                "convert the model to a later opset, with onnx.version_converter",
+            )
         for x in node.attribute:  # ONNX's library would look for external data by itself.
             if x.t.data_location == TensorProto.EXTERNAL and node.op_type != "Constant":
                 x.t.CopyFrom(onnx.numpy_helper.from_array(self._weights.array(x.t)))

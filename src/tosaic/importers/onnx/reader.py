@@ -13,7 +13,6 @@ from tosaic.errors import InvalidInput
 from tosaic.importers import limits
 from tosaic.importers.building import summary
 
-OLDEST_OPSET = 6
 _AGAIN = "download or export the model again"
 _WIDEST_ELEMENT = 16
 
@@ -30,12 +29,11 @@ def read(path: Path) -> ModelProto:
         raise InvalidInput(f"{path} has no graph or no opset, so it may be cut short", _AGAIN)
     newest = onnx.defs.onnx_opset_version()
     for opset in model.opset_import:
-        if opset.domain in ("", "ai.onnx") and not OLDEST_OPSET <= opset.version <= newest:
+        if opset.domain in ("", "ai.onnx") and not 1 <= opset.version <= newest:
             raise InvalidInput(
-                f"{path} has opset {opset.version}, and tosaic reads {OLDEST_OPSET} to {newest} "
+                f"{path} has opset {opset.version}, and tosaic reads 1 to {newest} "
                 f"with onnx {onnx.__version__}",
-                "export it with one of those, or convert it with onnx.version_converter"
-                + ", or upgrade onnx" * (opset.version > newest),
+                "export it with one of those, or upgrade onnx",
             )
     limits.check_operators(len(model.graph.node))
     return model

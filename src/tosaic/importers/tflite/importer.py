@@ -1,6 +1,7 @@
 """Runs a TFLite model's operators on nodes, which leaves the semantic graph behind."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from tosaic.importers.tflite import tensors
 from tosaic.importers.tflite.operators import TABLE, activated
 from tosaic.importers.tflite.reader import Operator, Subgraph, Tensor, read
 from tosaic.importers.tflite.state import State
-from tosaic.ir import DType, Graph, Input, Node, Origin, TensorType, located, unsupported
+from tosaic.ir import DType, Graph, Input, Node, Origin, TensorType, located, rebuild, unsupported
 
 _Values = dict[Tensor, Node]
 
@@ -62,7 +63,16 @@ def import_file(path: Path, example_inputs: Any = None) -> Imported:
         check_shape(y.shape)
     outputs = [tensors.port(t.name, t, y.shape) for t, y in zip(main.outputs, results, strict=True)]
     graph, initial = interpreter.state.attached(Graph(tuple(inputs), tuple(results)))
+    graph = rebuild(graph, _with_tflite_rounding)
     return as_imported(recover_composites(graph), initial, ports, outputs)
+
+
+def _with_tflite_rounding(node: Node, inputs: tuple[Node, ...]) -> Node:
+    """LiteRT's reference kernels round a convolution twice, and a fully connected layer once."""
+    op, convolves = node.op, "CONV" in node.origin.module_type
+    if isinstance(op, ops.Conv) and op.weight_scale is not None and convolves:
+        return replace(node, op=replace(op, double_round=True), inputs=inputs)
+    return node.reading(inputs)
 
 
 def _declared(x: Tensor) -> Declared:

@@ -2,6 +2,7 @@
 
 from tosaic.importers.onnx.operators import (
     arithmetic,
+    borrowed,
     indexing,
     layers,
     movement,
@@ -17,6 +18,7 @@ from tosaic.importers.onnx.operators.table import UNTYPED, build, has_entry
 __all__ = [
     "UNTYPED",
     "arithmetic",
+    "borrowed",
     "build",
     "has_entry",
     "indexing",

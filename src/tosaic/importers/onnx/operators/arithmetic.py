@@ -65,11 +65,6 @@ def dropout(x: Node, *, ratio: float = 0.5, training_mode: bool = False) -> list
     return [x, ops.expand(constant(True, DType.BOOL), x.shape)]
 
 
-@builds("BitShift")
-def shift(x: Node, count: Node, *, direction: str) -> Node | None:
-    return arithmetic.shifted(x, count, left=direction == "LEFT")
-
-
 @builds("Cast")
 def cast(x: Node, *, to: int, out: TensorType, round_mode: str = "up") -> Node:
     return converted(x, out.dtype)

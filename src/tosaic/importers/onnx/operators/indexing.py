@@ -6,6 +6,7 @@ from tosaic import ops
 from tosaic.importers import layers
 from tosaic.importers.building import axis_of, moved, shaped
 from tosaic.importers.layers import from_end
+from tosaic.importers.onnx.operators.borrowed import scatter_reduced
 from tosaic.importers.onnx.operators.table import builds
 from tosaic.ir import DType, Node, constant
 from tosaic.ops.composites import indexing
@@ -37,7 +38,7 @@ def scatter(
 ) -> Node | None:
     index = from_end(index, x.shape[axis := axis_of(x, axis)])
     if reduction not in ("none", "add"):
-        return None
+        return scatter_reduced(x, axis, index, updates, reduction)
     return indexing.scatter(x, axis, index, updates, adds=reduction == "add")
 
 

@@ -1,5 +1,6 @@
 """Operators that only move values, or that read only a shape."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -113,6 +114,15 @@ def cast_like(x: Value, like: Value, *, round_mode: str = "up") -> Value | Node:
     return x.node
 
 
+@UNTYPED.builds("Range")
+def range_(*bounds: Value) -> NDArray[np.generic]:
+    """Unlike inference, this takes vectors of one element, as runtimes do."""
+    start, limit, delta = (x.array("range").reshape(()) for x in bounds)
+    count = max(math.ceil((limit.item() - start.item()) / delta.item()), 0)
+    check_working(count)
+    return (start + np.arange(count) * delta).astype(start.dtype)
+
+
 define({
     # The table reshapes every result, which is all that these do.
     "Reshape": lambda x, *, shape, out: x,
@@ -122,9 +132,8 @@ define({
     "Concat": lambda *parts, axis: layers.joined([x for x in parts if x.size], axis),
     "Expand": lambda x, *, shape, out: _spread(x, out),
     "Trilu": lambda x, *, upper, k=0: movement.triangle(x, np.array(k).item(), bool(upper)),
-    # These are folded, unless the model computes their operands.
+    # It is folded, unless the model computes its operand.
     "ConstantOfShape": lambda *, input, value=None: None,
-    "Range": lambda *, start, limit, delta: None,
 })  # fmt: skip
 UNTYPED.define({
     "Identity": lambda x: x,

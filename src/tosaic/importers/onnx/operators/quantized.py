@@ -11,7 +11,7 @@ from tosaic.importers.building import axis_of, folded, require, shaped
 from tosaic.importers.onnx.operators.layers import convolution
 from tosaic.importers.onnx.operators.table import OF_VALUES, builds
 from tosaic.importers.onnx.values import Value, torch_dtype
-from tosaic.ir import Const, DType, Node, Quant, derived_from, with_axis
+from tosaic.ir import Const, DType, Node, Quant, derived_from, unsupported, with_axis
 from tosaic.ops.composites import products
 from tosaic.ops.composites.arithmetic import divide
 from tosaic.ops.composites.functions import round_half_even
@@ -23,8 +23,13 @@ _WEIGHTS = (*_BYTES, TensorProto.INT4, TensorProto.UINT4)
 
 
 def _grid(scale: Value, zero: Value | None, dtype: int) -> Quant | None:
-    """The one scale and zero point, if they are constant and a stored type can have them."""
-    if not all(x is None or (x.is_constant and math.prod(x.shape) == 1) for x in (scale, zero)):
+    """The one scale and zero point, if a stored type can have them."""
+    if not scale.is_constant or not (zero is None or zero.is_constant):
+        raise unsupported(
+            "the scale and zero point must be constant, but the model finds them as it runs",
+            "compile the float model, or quantise it statically, in the QDQ format",
+        )
+    if any(x is not None and math.prod(x.shape) > 1 for x in (scale, zero)):
         return None
     step, offset = float(scale.array().item()), 0 if zero is None else zero.array().item()
     require(0 < step < math.inf, f"it has the scale {step}")
@@ -46,8 +51,7 @@ def _spread(value: Value, x: Node, axis: int, block: int) -> Node:
     if not block:
         return shaped(node, with_axis((1,) * x.rank, axis, size))
     require(block > 0 and node.shape[axis] == -(-size // block), "the blocks do not fit")
-    y = ops.take(node, axis, [i // block for i in range(size)])
-    return folded(y) if value.is_constant else y
+    return folded(ops.take(node, axis, [i // block for i in range(size)]))
 
 
 @OF_VALUES.builds("QuantizeLinear")
@@ -68,7 +72,7 @@ def _quantized(
     x: Node, scale: Value, zero: Value | None, axis: int = 1, block: int = 0, dtype: int = 0
 ) -> Value | Node:
     dtype = zero.dtype if zero else dtype or TensorProto.UINT8
-    if x.value is None and (grid := _grid(scale, zero, dtype)):
+    if (grid := _grid(scale, zero, dtype)) and x.value is None:
         if not x.inputs:
             return Value(_rounded(x, grid, dtype), dtype, grid)
         with derived_from(x):  # The rounding is the last step of the layer before it.
@@ -89,7 +93,8 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Node:
-    grid = None if x.is_constant else _grid(scale, zero, x.dtype)
+    fixed = x.is_constant and scale.is_constant and (zero is None or zero.is_constant)
+    grid = None if fixed else _grid(scale, zero, x.dtype)
     if grid and x.quant and isinstance(x.content, Node):
         if grid == x.quant:
             return x.content
@@ -102,7 +107,7 @@ def dequantize(
         steps = _rounded(ops.sub(codes, grid.zero_point), Quant(1.0, grid.zero_point), x.dtype)
         return _rounded(ops.mul(steps, step), grid, x.dtype)
     y = ops.mul(ops.sub(codes, _spread(zero, codes, axis, block_size)) if zero else codes, step)
-    if step.value is None or not x.is_constant or not (zero is None or zero.is_constant):
+    if not fixed or step.value is None:
         return y
     require(step.value.isfinite().all(), "its scale is not finite")
     scales = step.value.abs().expand(y.shape) if x.dtype in _WEIGHTS else None

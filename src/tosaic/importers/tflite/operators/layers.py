@@ -1,5 +1,6 @@
 """Convolutions, products, pools, resizes and norms. TFLite's images have their channels last."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,7 +12,7 @@ from tosaic.importers.building import check_shape, no_equivalent, permuted, requ
 from tosaic.importers.tflite import tensors
 from tosaic.importers.tflite.operators.table import builds, reals, vector
 from tosaic.importers.tflite.reader import Operator
-from tosaic.ir import Node, high_precision
+from tosaic.ir import DType, Node, TensorType, high_precision
 from tosaic.ops.composites import functions, products
 from tosaic.ops.composites.arithmetic import times
 from tosaic.ops.composites.limits import check_working
@@ -113,6 +114,7 @@ def _pool(function: Callable[[Node, list[ops.PoolWindow]], Node]) -> Callable[..
     def build(
         x: Node,
         *,
+        operator: Operator,
         padding: int,
         stride_h: int,
         stride_w: int,
@@ -121,13 +123,28 @@ def _pool(function: Callable[[Node, list[ops.PoolWindow]], Node]) -> Callable[..
     ) -> Node:
         x, kernel, stride = _planes(x), (filter_height, filter_width), (stride_h, stride_w)
         edges = _edges(x, padding, kernel, stride, (1, 1))
-        return _pixels(function(x, layers.pool_windows(x, kernel, stride, edges, (1, 1))))
+        y = _pixels(function(x, layers.pool_windows(x, kernel, stride, edges, (1, 1))))
+        stored = function is _average and tensors.stored_type(operator.outputs[0])
+        return times(y, _tie_breaker(stored, math.prod(kernel))) if stored else y
 
     return build
 
 
 def _average(x: Node, pools: list[ops.PoolWindow]) -> Node:
     return ops.average_pool(x, pools, count_padding=False)
+
+
+def _tie_breaker(stored: TensorType, count: int) -> float:
+    """A gain that moves no average of `count` values across a rounding boundary, but for ties.
+
+    TFLite rounds those away from the stored 0, and TOSA up. A gain pivots on the real 0, so it
+    goes the way that suits most of the type's values.
+    """
+    if count % 2 or stored.dtype is DType.INT16:
+        return 1
+    return 1 + (1 if abs(stored.zero_point) < 64 or stored.dtype is DType.UINT8 else -1) / (
+        512 * count
+    )
 
 
 def _root_mean_square(x: Node, pools: list[ops.PoolWindow]) -> Node:
