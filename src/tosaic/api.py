@@ -57,6 +57,7 @@ def compile(
     fallback: str | None = None,
     on_cpu: Iterable[str | type] | str = (),
     capacity: int | None = None,
+    prefetch: bool = False,
     verify: bool = True,
     dump: str | os.PathLike[str] | None = None,
     progress: bool = False,
@@ -87,6 +88,7 @@ def compile(
         fallback: "cpu" leaves to the CPU what the target cannot run, or runs more slowly.
         on_cpu: Modules that the CPU is to run, in float, by name pattern or by type.
         capacity: The most rows that a selection by the data keeps, such as boxes over a threshold.
+        prefetch: Rewrites the NPU's commands to fetch weights ahead, into the SRAM that is spare.
         verify: Runs the NPU's commands on an emulator, and compares them with the TOSA graph.
         dump: A folder for the graph as text, after each stage.
         progress: Shows progress bars on a terminal.
@@ -117,6 +119,7 @@ def compile(
         cpu=cpu_for(fallback, on_cpu, capacity),
         on_cpu=tuple(map(by_name, [on_cpu] if isinstance(on_cpu, str | type) else on_cpu)),
         verify=verify,
+        prefetch=prefetch,
         dump=dump,
     )
     no_autocast = torch.autocast("cpu", enabled=False)

@@ -109,6 +109,9 @@ def _compilation(parser: ArgumentParser) -> None:
         "--fallback", choices=("cpu",), help="run what the target cannot on ExecuTorch's kernels"
     )
     parser.add_argument(
+        "--prefetch", action="store_true", help="fetch weights ahead, into the SRAM that is spare"
+    )
+    parser.add_argument(
         "--no-verify", dest="verify", action="store_false", help="skip the run on the emulator"
     )
     add = parser.add_argument_group("accuracy").add_argument

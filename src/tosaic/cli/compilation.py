@@ -45,6 +45,7 @@ class Compilation:
             recipe=options.recipe,
             split_outputs=options.split_outputs,
             fallback=options.fallback,
+            prefetch=options.prefetch,
             verify=options.verify,
             **choices,
         )

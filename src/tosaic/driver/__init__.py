@@ -12,8 +12,10 @@ from tosaic.driver.dump import Dump
 from tosaic.driver.options import Options
 from tosaic.driver.placement import absorb_moves, place
 from tosaic.driver.port_requests import constrain_ports, resolve_ports
+from tosaic.driver.prefetching import prefetch
 from tosaic.driver.selection import select
 from tosaic.driver.summary import summarise
+from tosaic.driver.timelines import with_timelines
 from tosaic.driver.verification import verify_and_link
 from tosaic.errors import TosaicWarning
 from tosaic.importers import Imported
@@ -46,10 +48,10 @@ def compile_imported(
 
     built = candidate.built(options.effort)
     dump("lowered", Module({name: x.graph for name, x in built.items()}, module.state))
-    built = verify_and_link(candidate, built)
-    executable = candidate.executable(built)
+    shipped = prefetch(candidate, verify_and_link(candidate, built))
+    executable = candidate.executable(shipped)
 
-    report = summarise(selection, built, executable)
+    report = with_timelines(summarise(selection, shipped, executable), backend, shipped)
     check_budgets(report)
     for message in report.warnings:
         warnings.warn(message, TosaicWarning, stacklevel=3)

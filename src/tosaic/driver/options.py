@@ -43,6 +43,7 @@ class Options:
     """Set if the CPU may run steps."""
     on_cpu: tuple[str, ...] = ()
     verify: bool = True
+    prefetch: bool = False
     dump: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
@@ -58,6 +59,12 @@ class Options:
                 f"{self.target} has no memory plan, so it has no budget to meet",
                 "choose an Ethos-U target, or leave out sram, dram, flash, latency and optimize",
             )
+        if self.prefetch and not self.target.has_estimates:
+            fix = "choose an Ethos-U target, or leave out prefetch"
+            raise InvalidInput(f"{self.target} has no command stream to rewrite", fix)
+        if self.prefetch and not self.verify:
+            fix = "leave out either prefetch=True or verify=False"
+            raise InvalidInput("a prefetching stream ships only once it is verified", fix)
         if (self.metric is None) != (self.min_metric is None):
             raise InvalidInput("metric and min_metric only work together", "give both or neither")
         floors = [x for x in (self.min_sqnr_db, self.min_metric) if x is not None]

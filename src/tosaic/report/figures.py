@@ -79,5 +79,7 @@ class Figures:
     """Arguments of `tosaic.compile` that raise the SQNR. They replace those of the same name."""
     snippet_flags: str = ""
     """The same for `tosaic compile`."""
+    timeline: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    """For each unit and bus, the share for which it is busy in equal parts of `stream_cycles`."""
     by_method: Mapping[str, "Figures"] = field(default_factory=dict)
     """Empty if the only method is `forward`."""

@@ -77,6 +77,7 @@ _READERS: dict[object, Any] = {
     int | None: lambda value: None if value is None else int(value),
     float | None: lambda value: None if value is None else float(value),
     dict[str, float]: lambda values: {name: float(value) for name, value in values.items()},
+    dict[str, tuple[float, ...]]: lambda rows: {k: tuple(map(float, x)) for k, x in rows.items()},
     tuple[str, ...]: lambda values: tuple(map(str, values)),
     tuple[Layer, ...]: lambda values: tuple(Layer(**_read_fields(Layer, v)) for v in values),
 }

@@ -13,6 +13,7 @@ from tosaic.quantize import CostModel
 from tosaic.targets.built import Built
 from tosaic.targets.costs import Cost, System
 from tosaic.targets.target import Target
+from tosaic.targets.timeline import Timeline
 from tosaic.tosa import serialize
 
 
@@ -46,6 +47,11 @@ class Backend:
     def system(self) -> System:
         return System()
 
+    @property
+    def sram_limit(self) -> int | None:
+        """What the target itself allows, where the user gives no budget."""
+        return None
+
     def lower(self, graph: Graph) -> Graph:
         """A typed function as TOSA. Every other way to lower it gives the same bits."""
         return lower(graph, Lowering(self.target.floating))
@@ -64,4 +70,17 @@ class Backend:
 
     def link(self, functions: Mapping[str, Built]) -> Mapping[str, Built]:
         """Lets a module's functions share their constants."""
+        return functions
+
+    def timeline(self, built: Built) -> Timeline | None:
+        """What its units do while it runs, if the target has a timing model."""
+        return None
+
+    def prefetch(
+        self, functions: Mapping[str, Built], spare: int, forecast: bool = False
+    ) -> Mapping[str, Built]:
+        """Fetches linked and verified functions' weights ahead, in `spare` more bytes of SRAM.
+
+        A `forecast` is quick and unverified: it is only for timing.
+        """
         return functions

@@ -1,8 +1,10 @@
 """One function as TOSA, and what a target's own tools made of that."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from tosaic.ir import Graph, Node, Origin
 from tosaic.targets.ethos_u.vela.compiler import NpuProgram
@@ -18,6 +20,8 @@ class Built:
     """Compiles other TOSA with the options that gave `npu`."""
     verified: bool | None = None
     notes: tuple[str, ...] = ()
+    example: tuple[Sequence[Tensor], Sequence[Tensor]] | None = None
+    """The inputs and outputs that it was verified on."""
 
     def work(self) -> Iterator[tuple[Node, NpuLayer]]:
         """Each operation with its node. One that Vela made up counts towards the next."""

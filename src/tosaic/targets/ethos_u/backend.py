@@ -17,10 +17,12 @@ from tosaic.targets.ethos_u.autotuner import Autotuner
 from tosaic.targets.ethos_u.costs import NpuCostModel
 from tosaic.targets.ethos_u.legalize import legalization
 from tosaic.targets.ethos_u.lowering import EthosULowering
+from tosaic.targets.ethos_u.prefetching import forecasted, prefetched
 from tosaic.targets.ethos_u.recovery import recover
-from tosaic.targets.ethos_u.stream import emulation_work, link, share_encodings
+from tosaic.targets.ethos_u.stream import emulation_work, link, share_encodings, time_stream
 from tosaic.targets.ethos_u.system import EthosU
 from tosaic.targets.ethos_u.verification import Miscompiled, NotModelled, mismatch, verify
+from tosaic.targets.timeline import Timeline
 
 MAX_WORK = 10**9
 """A stream with more `emulation_work` is not verified."""
@@ -48,6 +50,10 @@ class EthosUBackend(Backend):
     def system(self) -> System:
         return System(self.target.clock_hz, self.target.system_config, self.target.memory_mode)
 
+    @property
+    def sram_limit(self) -> int | None:
+        return self.target.arena_cache_size
+
     def costs(self, functions: Iterable[Built]) -> Iterable[Cost]:
         return accounting.costs(functions, self.target)
 
@@ -60,6 +66,7 @@ class EthosUBackend(Backend):
     def verify(self, built: Built, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> Built:
         graph, npu = built.graph, built.npu
         assert npu
+        example = inputs, expected
         try:
             if (work := emulation_work(npu, self.target)) > MAX_WORK:
                 return _unverified(
@@ -72,15 +79,34 @@ class EthosUBackend(Backend):
         except NotModelled as reason:
             return _unverified(built, str(reason))
         except Miscompiled as fault:
-            return recover(built, fault, self.target, inputs, expected)
-        return replace(built, verified=True)
+            return replace(recover(built, fault, self.target, inputs, expected), example=example)
+        return replace(built, verified=True, example=example)
+
+    def timeline(self, built: Built) -> Timeline | None:
+        try:
+            return time_stream(built.npu, self.target) if built.npu else None
+        except NotModelled:
+            return None
+
+    def prefetch(
+        self, functions: Mapping[str, Built], spare: int, forecast: bool = False
+    ) -> Mapping[str, Built]:
+        # One step runs at a time, so each may take as much as the largest.
+        sizes = {name: x.npu.sram_bytes for name, x in functions.items() if x.npu}
+        rooms = {name: max(max(sizes.values()) + spare - size, 0) for name, size in sizes.items()}
+        if forecast:
+            return {k: forecasted(x, self.target, rooms[k]) for k, x in functions.items()}
+        alone = len(functions) == 1
+        return {k: prefetched(x, self.target, rooms[k], alone) for k, x in functions.items()}
 
     def link(self, functions: Mapping[str, Built]) -> Mapping[str, Built]:
         if len(functions) < 2:
             return functions
         programs = [x.npu for x in functions.values() if x.npu]
         try:
-            reblocked = share_encodings(programs, self.target, _WORTH_REBLOCKING)
+            reblocked = share_encodings(
+                programs, [x.graph for x in functions.values()], self.target, _WORTH_REBLOCKING
+            )
             linked = link(reblocked, self.target)
         except NotModelled as reason:
             raise BackendError(f"the methods cannot be linked: {reason}", _UNLINK) from None

@@ -39,6 +39,14 @@ def network(size=12, last_seed=3):
     return graph_of(layer(layer(x, 128, 2), 64, last_seed))
 
 
+def dense_block():
+    """Each layer's result joins the others, so the bytes of live and dead tensors interleave."""
+    x = given(I8, 1, 8, 8, 16)
+    for seed in range(4):
+        x = tosa.Concat(3)(x, layer(layer(x, 128, seed), 24, seed + 4, 3))
+    return graph_of(x)
+
+
 @cache
 def compiled(make, target, *arguments):
     graph = make(*arguments)

@@ -19,13 +19,13 @@ def test_two_methods_take_the_flash_of_one(target, dtype):
     ]
     alone = len(programs[0].weights)
     assert len(link(programs, target)[0].weights) > 1.4 * alone
-    linked = link(share_encodings(programs, target, 1), target)
+    linked = link(share_encodings(programs, graphs, target, 1), target)
     assert len(linked[0].weights) < 1.02 * alone
     for graph, npu in zip(graphs, linked, strict=True):
         check(graph, npu, target)
 
 
 def test_a_small_saving_leaves_velas_commands_alone():
-    programs = [compiled(perceptron, U85, rows, I8)[1] for rows in (1, 8)]
-    assert share_encodings(programs, U85, 100_000) != programs
-    assert share_encodings(programs, U85, 1_000_000) == programs
+    graphs, programs = zip(*(compiled(perceptron, U85, rows, I8) for rows in (1, 8)), strict=True)
+    assert share_encodings(programs, graphs, U85, 100_000) != list(programs)
+    assert share_encodings(programs, graphs, U85, 1_000_000) == list(programs)

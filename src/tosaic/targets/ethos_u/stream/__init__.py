@@ -4,7 +4,9 @@ from tosaic.targets.ethos_u.stream.emulator import Emulator, emulate, emulation_
 from tosaic.targets.ethos_u.stream.errors import InvalidStream, NotModelled
 from tosaic.targets.ethos_u.stream.hazards import Hazard, find_hazards
 from tosaic.targets.ethos_u.stream.linker import link
+from tosaic.targets.ethos_u.stream.prefetching import prefetch
 from tosaic.targets.ethos_u.stream.reblocking import share_encodings
+from tosaic.targets.ethos_u.stream.timing import time_stream
 
 __all__ = [
     "Emulator",
@@ -15,5 +17,7 @@ __all__ = [
     "emulation_work",
     "find_hazards",
     "link",
+    "prefetch",
     "share_encodings",
+    "time_stream",
 ]

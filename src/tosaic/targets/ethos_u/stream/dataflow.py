@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tosaic.targets.ethos_u.stream.editor import Instruction
+from tosaic.targets.ethos_u.stream.footprints import Block, blocks_of, padded, whole, written
 from tosaic.targets.ethos_u.stream.hardware import OUTSTANDING_KERNELS, Hardware
 from tosaic.targets.ethos_u.stream.operations import (
     ARENA,
-    BRICK,
     Chained,
     FeatureMap,
     Span,
@@ -67,14 +67,6 @@ class Web:
     """The graph's, by position."""
 
 
-class _Block(NamedTuple):
-    """Bytes that lie at regular strides."""
-
-    address: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-
 def find_webs(
     npu: NpuProgram, instructions: Sequence[Instruction], hardware: Hardware
 ) -> list[Web]:
@@ -82,7 +74,7 @@ def find_webs(
     before, after = (Lifetime(time, NEVER, time, time) for time in (-1, len(instructions) + 1))
     for position, place in enumerate(npu.inputs):
         if place:
-            flow.write(Web(_span(place), before, inputs=[position]), [_whole(_span(place))])
+            flow.write(Web(_span(place), before, inputs=[position]), [whole(_span(place))])
     for index, lifetime in enumerate(_lifetimes(instructions, hardware)):
         for access, blocks, writes in _accesses(index, instructions[index], lifetime):
             if writes:
@@ -90,7 +82,7 @@ def find_webs(
             else:
                 flow.read(Web(access.span, lifetime, reads=[access]), blocks)
     for position, place in enumerate(npu.outputs):
-        flow.read(Web(_span(place), after, outputs=[position]), [_whole(_span(place))])
+        flow.read(Web(_span(place), after, outputs=[position]), [whole(_span(place))])
     return flow.webs()
 
 
@@ -113,12 +105,12 @@ class _Dataflow:
         self._parts: list[Web] = []
         self._parents: list[int] = []
 
-    def write(self, part: Web, blocks: Sequence[_Block]) -> None:
+    def write(self, part: Web, blocks: Sequence[Block]) -> None:
         number = self._add(part)
         for block in blocks:
             self._view(block)[...] = number
 
-    def read(self, part: Web, blocks: Sequence[_Block]) -> None:
+    def read(self, part: Web, blocks: Sequence[Block]) -> None:
         number = self._add(part)
         for block in blocks:
             seen = self._view(block).ravel()
@@ -144,7 +136,7 @@ class _Dataflow:
             number = parents[number]
         return number
 
-    def _view(self, block: _Block) -> NDArray[np.int32]:
+    def _view(self, block: Block) -> NDArray[np.int32]:
         size = self._writers.itemsize
         strides = [size * stride for stride in block.strides]
         return np.ndarray(block.shape, np.int32, self._writers, size * block.address, strides)
@@ -189,42 +181,23 @@ def _lifetimes(instructions: Sequence[Instruction], hardware: Hardware) -> list[
 
 def _accesses(
     index: int, instruction: Instruction, lifetime: Lifetime
-) -> Iterator[tuple[Access, list[_Block], bool]]:
+) -> Iterator[tuple[Access, list[Block], bool]]:
     """Those of the arena, with the bytes of each and whether it writes them. Reads come first."""
     operation = instruction.operation
     operands = {name: x for name, x in instruction.operands.items() if x.region == ARENA}
     if isinstance(operation, Transfer):
-        shape = (*operation.counts, operation.length)
         for name in ("DMA0_IDX", "DMA0_SRC", "DMA0_DST"):
             if span := operands.get(name):
-                block = _whole(span)
-                if name == "DMA0_DST":
-                    block = _Block(span.start, shape, (*operation.destination_strides, 1))
+                block = written(operation) if name == "DMA0_DST" else whole(span)
                 yield Access(index, (name,), span, lifetime, None), [block], name == "DMA0_DST"
         return
     for name, span in operands.items():
         if name.startswith(("WEIGHT", "SCALE")):
-            yield Access(index, (name,), span, lifetime, None), [_whole(span)], False
+            yield Access(index, (name,), span, lifetime, None), [whole(span)], False
     for x, writes in (*((x, False) for x in operation.feature_maps), (operation.output, True)):
         if isinstance(x, FeatureMap) and x.region == ARENA and x.tiles:
             registers, span = tuple(t.register for t in x.tiles), _hull([t.span for t in x.tiles])
-            if x.bricks:  # Vela reserves whole bricks, and the NPU may rely on that.
-                span = span._replace(stop=span.stop + -x.shape[2] % BRICK * x.dtype.itemsize)
-            yield Access(index, registers, span, lifetime, x), list(_blocks(x)), writes
-
-
-def _blocks(x: FeatureMap) -> Iterator[_Block]:
-    (dy, dx, dc), size = x.strides, x.dtype.itemsize
-    bricks, rest = divmod(x.shape[2], BRICK) if x.bricks else (0, x.shape[2])
-    for tile in x.tiles:
-        if bricks:
-            yield _Block(tile.address, (*tile.size, bricks, BRICK * size), (dy, dx, dc, 1))
-        if rest:
-            yield _Block(tile.address + bricks * dc, (*tile.size, rest * size), (dy, dx, 1))
-
-
-def _whole(span: Span) -> _Block:
-    return _Block(span.start, (span.size,), (1,))
+            yield Access(index, registers, padded(span, x), lifetime, x), list(blocks_of(x)), writes
 
 
 def _span(place: Placement) -> Span:

@@ -29,13 +29,23 @@ class Instruction:
         operands, registers = dict(self.operands), dict(self.registers)
         for name, old in self.operands.items():
             if (new := place(name, old)) != old:
-                region = _region_register(name)
+                region = region_register(name)
                 operands[name] = new
                 registers[name] += new.start - old.start
                 registers[region] = registers[region] & ~REGION_BITS | new.region
                 if new.size != old.size:  # Only weights have another encoding.
                     registers[_length_register(name)] = new.size
         return Instruction(self.command, self.operation, operands, registers)
+
+    @classmethod
+    def copy(cls, source: Span, destination: Span, kernel_wait: int | None) -> "Instruction":
+        """A transfer of consecutive bytes, which is how Vela buffers weights."""
+        operands, registers = {"DMA0_SRC": source, "DMA0_DST": destination}, {}
+        for name, span in operands.items():
+            registers |= {region_register(name): span.region, name: span.start}
+        command = Command(Opcode.DMA_START, 0, {}, kernel_wait=kernel_wait)
+        transfer = Transfer(source, destination, source.size)
+        return cls(command, transfer, operands, registers | {"DMA0_LEN": source.size})
 
     def setting(self, register: str, value: int) -> "Instruction":
         assert register in self.registers, "the next instruction would not restore it"
@@ -54,7 +64,7 @@ def disassemble(decoded: Decoded) -> list[Instruction]:
             kept = {name: x for name, x in command.writes.items() if not name.startswith("DMA0_")}
             command = replace(command, writes=kept)
         else:
-            names = [name for base in operands for name in (_region_register(base), base)]
+            names = [name for base in operands for name in (region_register(base), base)]
             names += [_length_register(base) for base in operands if base.startswith("WEIGHT")]
             names += ["OFM_BLK_DEPTH_M1", "BLOCKDEP"]
             # These also number a chain's buffers, and an earlier operand's move may change them.
@@ -94,7 +104,7 @@ def _operands(operation: Operation) -> Iterator[tuple[str, Span]]:
                 yield f"{name}{core or ''}_BASE", span
 
 
-def _region_register(address: str) -> str:
+def region_register(address: str) -> str:
     if address.startswith("DMA0_"):
         return f"{address}_REGION"
     port = address.partition("_")[0]

@@ -7,10 +7,10 @@ are ordered block by block by the hardware, as the register BLOCKDEP says, which
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tosaic.targets.ethos_u.stream.decoder import decode
+from tosaic.targets.ethos_u.stream.decoder import Decoded, decode
 from tosaic.targets.ethos_u.stream.hardware import OUTSTANDING_KERNELS, Hardware
 from tosaic.targets.ethos_u.stream.operations import Chained, Operation, Span, Transfer
 from tosaic.targets.ethos_u.system import EthosU
@@ -87,6 +87,29 @@ def find_hazards(npu: NpuProgram, target: EthosU) -> list[Hazard]:
         hazards += [Hazard(c.earlier, index, c.span) for c in outstanding.conflicts(operation)]
         outstanding.issue(index, operation)
     return hazards
+
+
+def with_waits(decoded: Decoded, hardware: Hardware) -> Decoded:
+    """Adds the waits that a stream lacks, as Vela would: each as late and as loose as it can be."""
+    commands, operations = list(decoded.stream.commands), decoded.operations
+    outstanding, first = Outstanding(hardware), 0
+    for last, operation in enumerate(operations):
+        if not isinstance(operation, Transfer) and isinstance(operation.output, Chained):
+            continue  # A chain waits before its first operation.
+        command, chain = commands[first], range(first, last + 1)
+        outstanding.wait(command.dma_wait, command.kernel_wait)
+        if conflicts := [x for i in chain for x in outstanding.conflicts(operations[i])]:
+            dma = min((x.later for x in conflicts if x.is_transfer), default=command.dma_wait)
+            kernel = (x.later for x in conflicts if not x.is_transfer)
+            command = replace(
+                command, dma_wait=dma, kernel_wait=min(kernel, default=command.kernel_wait)
+            )
+            outstanding.wait(command.dma_wait, command.kernel_wait)
+            commands[first] = command
+        for index in chain:
+            outstanding.issue(index, operations[index])
+        first = last + 1
+    return Decoded(replace(decoded.stream, commands=commands), operations)
 
 
 def _shared(some: Sequence[Span], others: Sequence[Span]) -> Span | None:

@@ -33,6 +33,9 @@ class Span(NamedTuple):
     def overlaps(self, other: "Span") -> bool:
         return self.region == other.region and self.start < other.stop and other.start < self.stop
 
+    def contains(self, other: "Span") -> bool:
+        return self.region == other.region and self.start <= other.start and other.stop <= self.stop
+
     def __str__(self) -> str:
         memory = "the table memory" if self.region == TABLES else f"region {self.region}"
         return f"bytes {self.start:,} to {self.stop:,} of {memory}"
@@ -239,10 +242,6 @@ class Transfer:
     indices: Span | None = None
     """For a gather, the source's row for each row: 32 bits each."""
     last_index: int = 0
-
-    @property
-    def size(self) -> int:
-        return self.counts[0] * self.counts[1] * self.length
 
     @property
     def reads(self) -> list[Span]:

@@ -7,23 +7,20 @@ too, since its height and width stay, and a shallower block needs less of every 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from hashlib import blake2b
 from typing import NamedTuple
 
-import numpy as np
-
+from tosaic.ir import Graph
 from tosaic.targets.ethos_u.stream.decoder import decode
 from tosaic.targets.ethos_u.stream.editor import Instruction, assemble, disassemble
 from tosaic.targets.ethos_u.stream.hardware import Hardware
-from tosaic.targets.ethos_u.stream.memory import Memory
 from tosaic.targets.ethos_u.stream.operations import CONSTANTS, Chained, Compute, Span, Weights
 from tosaic.targets.ethos_u.stream.weight_order import WeightLayout
-from tosaic.targets.ethos_u.stream.weights import WeightDecoder
 from tosaic.targets.ethos_u.system import EthosU
 from tosaic.targets.ethos_u.vela.compiler import NpuProgram
+from tosaic.tosa import Conv2d
 
 
 class _Encoding(NamedTuple):
@@ -37,23 +34,44 @@ class _Encoding(NamedTuple):
 
 
 def share_encodings(
-    programs: Sequence[NpuProgram], target: EthosU, least_saving: int
+    programs: Sequence[NpuProgram], graphs: Sequence[Graph], target: EthosU, least_saving: int
 ) -> list[NpuProgram]:
     """Prepares programs for `link`. They stay as they are unless this saves so many bytes."""
     hardware = Hardware.of(target)
-    groups: dict[tuple[WeightLayout, bool], dict[_Encoding, None]] = defaultdict(dict)
-    for index, npu in enumerate(programs):
-        for operation in decode(npu.command_stream, hardware).operations:
-            if isinstance(operation, Compute) and (x := _encoding(index, operation)):
-                groups[replace(x.layout, block_depth=0), x.weights.fast][x] = None
-    mixed = [list(g) for g in groups.values() if len({x.layout.block_depth for x in g}) > 1]
-    if sum(x.size for group in mixed for x in group) < 2 * least_saving:
-        return list(programs)
-    with closing(WeightDecoder(hardware)) as decoder:
-        adopted = dict(pair for group in mixed for pair in _adoptions(group, programs, decoder))
+    groups: dict[Hashable, dict[_Encoding, None]] = defaultdict(dict)
+    for index, (npu, graph) in enumerate(zip(programs, graphs, strict=True)):
+        for x, digest in _encodings(index, npu, graph, hardware):
+            cores = tuple(bool(span.size) for span in x.weights.spans)
+            groups[digest, replace(x.layout, block_depth=0), x.weights.fast, cores][x] = None
+    adopted = {}
+    for group in groups.values():
+        shallowest = min(group, key=lambda x: x.layout.block_depth)
+        for x in group:
+            if shallowest.layout.block_depth < min(x.layout.block_depth, x.layout.outputs):
+                adopted[x] = shallowest
     if sum(x.size for x in adopted) < least_saving:
         return list(programs)
     return [_reblocked(i, programs, adopted, hardware) for i in range(len(programs))]
+
+
+def _encodings(
+    program: int, npu: NpuProgram, graph: Graph, hardware: Hardware
+) -> Iterator[tuple[_Encoding, Hashable]]:
+    """Those of a whole convolution's weights, with a digest of the weights.
+
+    The digest is of the graph's constant: decoding the streams would take a hundred times as long.
+    """
+    operations = decode(npu.command_stream, hardware).operations
+    computes = [x for x in operations if isinstance(x, Compute)]
+    for layer in npu.layers:
+        node = None if layer.node is None else graph.nodes[layer.node]
+        if not (node and isinstance(node.op, Conv2d)) or (value := node.inputs[1].value) is None:
+            continue
+        digest = blake2b(value.contiguous().numpy().data).digest(), node.op.weight_zp
+        for place in layer.operations:
+            x = _encoding(program, computes[place])
+            if x and (x.layout.outputs, *x.layout.taps, x.layout.inputs) == value.shape:
+                yield x, digest
 
 
 def _encoding(program: int, operation: Compute) -> _Encoding | None:
@@ -64,23 +82,6 @@ def _encoding(program: int, operation: Compute) -> _Encoding | None:
     if operation.initial or not operation.output:
         return None
     return _Encoding(program, weights, WeightLayout.of(operation))
-
-
-def _adoptions(
-    group: Sequence[_Encoding], programs: Sequence[NpuProgram], decoder: WeightDecoder
-) -> Iterator[tuple[_Encoding, _Encoding]]:
-    """Each encoding, with one of the same weights for shallower blocks."""
-    shallowest: dict[bytes, _Encoding] = {}
-    for x in sorted(group, key=lambda x: x.layout.block_depth):
-        memory = Memory([np.frombuffer(programs[x.program].weights, np.uint8)], 0)
-        digest = blake2b(decoder.load(memory, x.weights, x.layout).data).digest()
-        other = shallowest.setdefault(digest, x)
-        same_cores = all(
-            bool(a.size) == bool(b.size)
-            for a, b in zip(x.weights.spans, other.weights.spans, strict=True)
-        )
-        if same_cores and other.layout.block_depth < min(x.layout.block_depth, x.layout.outputs):
-            yield x, other
 
 
 def _reblocked(

@@ -1,0 +1,48 @@
+"""Ships a stream that fetches its weights ahead if that is verified and faster, or else Vela's."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from tosaic.targets.built import Built
+from tosaic.targets.ethos_u.stream import NotModelled, link, prefetch, time_stream
+from tosaic.targets.ethos_u.system import EthosU
+from tosaic.targets.ethos_u.verification import mismatch
+
+_LEAST_SAVING = 0.005
+"""For less, Vela's own stream is the better one to have, since boards have run its like."""
+_IDLE_BUS = 0.05
+"""A stream that reads flash or DRAM for less of its time has next to nothing to gain."""
+
+
+def prefetched(built: Built, target: EthosU, spare: int, alone: bool) -> Built:
+    """With at most `spare` bytes more of SRAM. Unless it is `alone`, others share its constants."""
+    if target.weights_in_sram:
+        return _kept(built, "the weights are in SRAM already")
+    if not (built.npu and built.verified and built.example):
+        return _kept(built, "a rewritten stream could not be verified")
+    try:
+        result = prefetch(link([built.npu], target)[0] if alone else built.npu, target, spare)
+    except NotModelled as reason:
+        return _kept(built, str(reason))
+    if result.cycles > (1 - _LEAST_SAVING) * time_stream(built.npu, target).cycles:
+        return _kept(built, "prefetching would not be faster in this much SRAM")
+    if failure := mismatch(built.graph, result.npu, target, *built.example):
+        return _kept(built, f"the rewritten one is wrong ({failure.symptom}); please report this")
+    return replace(built, npu=result.npu)
+
+
+def forecasted(built: Built, target: EthosU, spare: int) -> Built:
+    """A quick guess at what `prefetched` gives. It is not verified, and must never ship."""
+    if target.weights_in_sram or not (built.npu and built.verified):
+        return built
+    timeline = time_stream(built.npu, target)
+    if max(timeline.busy("Flash"), timeline.busy("DRAM")) > _IDLE_BUS:
+        with suppress(NotModelled):
+            result = prefetch(built.npu, target, spare, thorough=False)
+            if result.cycles < timeline.cycles:
+                return replace(built, npu=result.npu, verified=None)
+    return built
+
+
+def _kept(built: Built, reason: str) -> Built:
+    return replace(built, notes=(*built.notes, f"Vela's own command stream ships: {reason}."))

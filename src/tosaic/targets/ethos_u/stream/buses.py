@@ -1,0 +1,87 @@
+"""The memories that an NPU reaches, and how fast each of its readers and writers can use them."""
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import NamedTuple
+
+from tosaic.targets.ethos_u.stream.hardware import Hardware
+from tosaic.targets.ethos_u.system import EthosU
+
+_READ_BUFFERS = {
+    128: (64, 64, 128, 128, 104, 16),
+    256: (104, 104, 128, 128, 128, 16),
+    512: (128, 128, 256, 256, 128, 16),
+    1024: (256, 256, 416, 208, 256, 16),
+    2048: (256, 256, 512, 256, 256, 16),
+}
+"""Words of 16 bytes that each `Channel` of Ethos-U85 can have in flight. From Vela's source."""
+_EFFICIENCY = 0.8
+"""Vela applies this to the requests in flight, and again to the rate that they allow."""
+
+
+class Channel(IntEnum):
+    DMA = 0
+    STREAMED_INPUT = 1
+    WEIGHTS = 2
+    FAST_WEIGHTS = 3
+    INPUT = 4
+    SCALES = 5
+    WRITE = 6
+
+
+class Bus(NamedTuple):
+    """A memory, with the figures of Vela's configuration file."""
+
+    name: str
+    bytes_per_cycle: float
+    read_latency: int
+    write_latency: int
+    burst: int
+    reads: int
+    writes: int
+    """The most requests in flight."""
+
+    @classmethod
+    def of(cls, target: EthosU, area: str, bytes_per_cycle: float) -> "Bus":
+        name, settings = target.memory_settings(area)
+
+        def figure(key: str, default: int = 1) -> int:
+            return max(int(float(settings.get(key, default))), 1)
+
+        latencies, ports = (figure("read_latency"), figure("write_latency")), figure("ports_used")
+        requests = ports * figure("max_reads"), ports * figure("max_writes")
+        return cls(name, bytes_per_cycle, *latencies, figure("burst_length", 64), *requests)
+
+    @property
+    def is_sram(self) -> bool:
+        return self.name == "sram"
+
+
+@dataclass(frozen=True)
+class MemorySystem:
+    hardware: Hardware
+    regions: tuple[Bus, ...]
+    """The constants, the arena and the cache. The commands lie with the constants."""
+
+    @classmethod
+    def of(cls, target: EthosU) -> "MemorySystem":
+        regions = (
+            Bus.of(target, "const", target.weight_bytes_per_cycle),
+            Bus.of(target, "arena", target.activation_bytes_per_cycle),
+            Bus.of(target, "cache", target.cache_bytes_per_cycle),
+        )
+        return cls(Hardware.of(target), regions)
+
+    def with_constants_in_sram(self) -> "MemorySystem":
+        return replace(self, regions=(self.regions[-1], *self.regions[1:]))
+
+    def rate(self, bus: Bus, channel: Channel) -> float:
+        """Bytes a cycle. On Ethos-U85, latency limits it too, through the requests in flight."""
+        if self.hardware.family != "u85":
+            return bus.bytes_per_cycle
+        if channel is Channel.WRITE:
+            requests, latency = _EFFICIENCY * bus.writes, bus.write_latency
+        else:
+            buffered = _READ_BUFFERS[self.hardware.macs][channel] / max(bus.burst // 16, 1)
+            requests, latency = min(buffered, _EFFICIENCY * bus.reads), bus.read_latency
+        return min(bus.bytes_per_cycle, _EFFICIENCY * requests * bus.burst / latency)

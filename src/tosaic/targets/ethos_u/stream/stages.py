@@ -1,0 +1,89 @@
+"""A stream as stages, each a compute operation with the transfers before it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from tosaic.targets.ethos_u.stream.editor import Instruction
+from tosaic.targets.ethos_u.stream.errors import NotModelled
+from tosaic.targets.ethos_u.stream.operations import (
+    CONSTANTS,
+    TABLES,
+    Chained,
+    Compute,
+    Span,
+    Transfer,
+)
+
+
+class Stage(NamedTuple):
+    transfers: list[Instruction]
+    chain: list[Instruction]
+    """One compute operation, or several that pass blocks to each other inside Ethos-U85.
+
+    Nothing may be put between them. The last stage has none, if transfers end the stream.
+    """
+
+    @property
+    def instructions(self) -> list[Instruction]:
+        return self.transfers + self.chain
+
+    @property
+    def kernel(self) -> list[Compute]:
+        return [x.operation for x in self.chain if isinstance(x.operation, Compute)]
+
+
+def stages_of(instructions: Iterable[Instruction]) -> Iterator[Stage]:
+    stage = Stage([], [])
+    for instruction in instructions:
+        if isinstance(instruction.operation, Transfer):
+            if stage.chain:
+                raise NotModelled("a transfer inside a chain of operations is not modelled")
+            stage.transfers.append(instruction)
+            continue
+        stage.chain.append(instruction)
+        if not isinstance(instruction.operation.output, Chained):
+            yield stage
+            stage = Stage([], [])
+    if stage.instructions:
+        yield stage
+
+
+def unbuffered(instructions: list[Instruction]) -> Iterator[Instruction]:
+    """Without the transfers that buffer weights and scales, which are read where they are stored.
+
+    The waits that are left no longer suffice: `hazards.with_waits` adds what is missing.
+    """
+    buffers: dict[int, Transfer] = {}
+    removed = set()
+
+    def stored(name: str, span: Span) -> Span:
+        if span.region == CONSTANTS or not name.startswith(("WEIGHT", "SCALE")):
+            return span
+        for index, copy in buffers.items():
+            if copy.destination.contains(span):
+                removed.add(index)
+                return span.at(CONSTANTS, copy.source.start + span.start - copy.destination.start)
+        raise NotModelled("weights that no transfer has copied whole are not modelled")
+
+    direct = []
+    for index, instruction in enumerate(instructions):
+        direct.append(instruction.moved(stored))
+        operation = instruction.operation
+        for written in operation.writes:
+            buffers = {i: x for i, x in buffers.items() if not x.destination.overlaps(written)}
+        if isinstance(operation, Transfer) and _may_buffer(operation):
+            buffers[index] = operation
+
+    inherited: dict[str, int] = {}  # The first command also sets the NPU up.
+    for index, instruction in enumerate(direct):
+        inherited |= instruction.command.writes
+        if index not in removed:
+            command = replace(instruction.command, writes=inherited, dma_wait=None)
+            yield replace(instruction, command=command)
+            inherited = {}
+
+
+def _may_buffer(transfer: Transfer) -> bool:
+    one_run = transfer.counts == (1, 1) and not transfer.indices
+    return one_run and transfer.source.region == CONSTANTS and transfer.destination.region != TABLES

@@ -1,0 +1,42 @@
+"""The timing model agrees with Vela on Vela's streams, and obeys the stream's waits and buses."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.support.tosa_graphs import U55
+from tests.targets.ethos_u.stream.programs import compiled, dense_block, edited, network
+from tosaic.targets import EthosU
+from tosaic.targets.ethos_u.stream import time_stream
+from tosaic.targets.ethos_u.stream.commands import CommandStream
+from tosaic.targets.ethos_u.system import USUAL_SYSTEMS
+
+
+@pytest.mark.parametrize("name", USUAL_SYSTEMS)
+def test_it_is_within_15_percent_of_vela(name):
+    _, npu = compiled(dense_block, target := EthosU(name))
+    assert time_stream(npu, target).cycles == pytest.approx(npu.cycles, rel=0.15)
+
+
+def test_flash_delivers_every_constant_and_command():
+    _, npu = compiled(network, U55)
+    timeline = time_stream(npu, U55)
+    delivered = timeline.busy("Flash") * timeline.cycles * U55.weight_bytes_per_cycle
+    assert delivered >= npu.flash_bytes - 64  # The header is the driver's.
+    assert all(share <= 1 + 1e-9 for lane in timeline.lanes.values() for share in lane)
+
+
+def test_waits_stop_transfers_and_computation_from_overlapping():
+    serial = npu = compiled(network, U55)[1]
+    for index in range(len(CommandStream.decode(npu.command_stream, "u55").commands)):
+        serial = edited(serial, U55, index, lambda x: replace(x, dma_wait=0, kernel_wait=0))
+    free, held = time_stream(npu, U55), time_stream(serial, U55)
+    assert (free.lanes["Compute"] * free.lanes["DMA"]).any()
+    assert not (held.lanes["Compute"] * held.lanes["DMA"]).any()
+    assert held.cycles > free.cycles
+
+
+def test_bins_keep_each_lanes_mean():
+    timeline = time_stream(compiled(network, U55)[1], U55)
+    for lane, shares in timeline.binned(50).items():
+        assert sum(shares) / 50 == pytest.approx(timeline.busy(lane), abs=0.005)
