@@ -12,5 +12,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         raise BackendError(
             f"this needs tosaic's {extra} extra: {error}",
-            f'run: pip install "tosaic[{extra}]"',  # The installed copy serves, wherever it is from.
+            f'run: pip install "tosaic[{extra}]"',  # pip keeps the installed tosaic.
         ) from error
