@@ -93,7 +93,7 @@ def test_every_form_gives_the_same_bits(name, target, monkeypatch):
 def test_tiling_saves_sram_and_keeps_the_bits(monkeypatch):
     _, x, compile_ = compiler(bottleneck, (1, 3, 128, 128))
     tiled = compile_()
-    monkeypatch.setattr(Tiler, "cheapest", lambda self, weight: self._graph)
+    monkeypatch.setattr(Tiler, "cheapest", lambda self, *weights: self._graph)
     whole = compile_()
     assert tiled.report.sram_bytes < 0.7 * whole.report.sram_bytes
     assert tiled.report.cycles < 1.1 * whole.report.cycles

@@ -30,8 +30,8 @@ _CLOSE_CHOICE = 0.15
 """A form within this share of the best may replace it, to shake Vela out of a failed placement."""
 _MEMORY_WEIGHT = 0.125
 """A policy: when speed is asked for, half the SRAM or half the flash is worth 9% more cycles."""
-_SIZE_WEIGHT = 0.5
-"""When size is asked for, half the SRAM is worth 41% more. Smaller tiles flood the flash."""
+_SIZE_WEIGHTS = 1.0, 0.25
+"""When size is asked for, half the SRAM is worth twice the cycles, or 16 times the flash."""
 _TILING_MARGIN = 0.9
 """Tiles aim this far under a budget, which leaves Vela room to buffer weights."""
 
@@ -94,14 +94,20 @@ class Autotuner:
         goals, tiler = self._goals, self._tiler
         if goals.optimize == "speed":
             aim = int(_TILING_MARGIN * self._sram) if goals.sram and self._sram else None
-            tiled = tiler.within(aim) if aim else tiler.cheapest(_MEMORY_WEIGHT)
+            tiled = tiler.within(aim) if aim else tiler.cheapest(_MEMORY_WEIGHT, _MEMORY_WEIGHT)
             yield [whole, replace(whole, graph=tiled)]
             if not (goals.sram or goals.dram):
                 return
-            yield [replace(whole, striped=True), replace(whole, graph=tiler.cheapest(_SIZE_WEIGHT))]
+            yield [
+                replace(whole, striped=True),
+                replace(whole, graph=tiler.cheapest(*_SIZE_WEIGHTS)),
+            ]
         # Asked for size, Vela is sometimes faster too.
         small = _Attempt(self._graph, "size", self._sram if goals.optimize == "size" else None)
-        tilings = tiler.cheapest(_MEMORY_WEIGHT), tiler.cheapest(_SIZE_WEIGHT)
+        tilings = (
+            tiler.cheapest(_MEMORY_WEIGHT, _MEMORY_WEIGHT),
+            tiler.cheapest(*_SIZE_WEIGHTS),
+        )
         yield [small, replace(small, striped=True), *(replace(small, graph=x) for x in tilings)]
 
     def _fallbacks(self, whole: _Attempt) -> Iterator[_Attempt]:
@@ -119,7 +125,7 @@ class Autotuner:
         if not self._goals.sram:
             small = _Attempt(self._graph, "size", None)
             yield from (small, replace(small, striped=True))
-            yield replace(small, graph=self._tiler.cheapest(_SIZE_WEIGHT))
+            yield replace(small, graph=self._tiler.cheapest(*_SIZE_WEIGHTS))
 
     def _tune(self) -> None:
         """One run tries every choice's next option at once, since Vela reports on each layer."""

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from tosaic.ir import Graph, Node
-from tosaic.ops import Concat, Conv, MatMul, MaxPool, Pointwise, Reshape, Take
+from tosaic.ops import Concat, Conv, MatMul, MaxPool, Permute, Pointwise, Reshape, Take
 from tosaic.ops.memory import in_place
 from tosaic.targets.ethos_u import costs, limits
 from tosaic.targets.ethos_u.system import EthosU
@@ -14,6 +14,13 @@ from tosaic.targets.ethos_u.system import EthosU
 def is_view(node: Node) -> bool:
     """Whether a node has neither an operation nor memory of its own."""
     return in_place(node) or (isinstance(node.op, Take) and node.op.is_slice)
+
+
+def _reads_rows(node: Node) -> bool:
+    """Whether its operands cannot lie in bricks."""
+    if isinstance(node.op, Take) and node.op.axis == node.rank - 1:
+        return node.op.indices[0] % costs.BRICK > 0
+    return isinstance(node.op, Reshape | Permute | MatMul)
 
 
 class Occupancy:
@@ -33,6 +40,9 @@ class Occupancy:
         ports = {self._owner[x] for x in (*graph.inputs, *graph.outputs)}
         self._in_dram = ports if npu.dedicated_sram else set()
         self._position = position
+        self._in_rows = ports | {
+            self._owner[x] for node in graph.nodes if _reads_rows(node) for x in node.inputs
+        }
 
         written: dict[Node, Node] = {}
         """The join that each of these is written straight into."""
@@ -58,13 +68,13 @@ class Occupancy:
         self.peak = int(self.live.max(initial=0))
 
     def bytes(self, node: Node) -> int:
-        """Between layers, channels are padded to whole bricks, unless pixels share them."""
+        """Between layers, channels are padded to whole bricks, unless they lie in rows."""
         if node.value is not None or self._owner[node] in self._in_dram:
             return 0
         source = self._owner[node]
         packed = isinstance(source.op, Conv) and source.op.depthwise and source.op.pointwise
         depth = node.shape[-1] if node.shape else 1
-        spare = -depth % costs.BRICK if source.inputs and not packed else 0
+        spare = -depth % costs.BRICK if source not in self._in_rows and not packed else 0
         return node.type.bytes + node.type.bytes * spare // depth
 
     def scratch(self, node: Node) -> int:

@@ -79,8 +79,8 @@ class Tiler:
         ]
         self._options = [*self._plans(), *self._blocks()]
 
-    def cheapest(self, memory_weight: float) -> Graph:
-        """With the least cycles × (SRAM × flash) ^ `memory_weight`, which may be untiled."""
+    def cheapest(self, sram_weight: float, flash_weight: float) -> Graph:
+        """With the least cycles × SRAM × flash, each memory to the power of its weight."""
         total = sum(
             math.hypot(*self._work(x)) + costs.OPERATION * (not is_view(x))
             for x in self._graph.nodes
@@ -90,8 +90,8 @@ class Tiler:
         )
         best: tuple[float, Callable[[], Graph]] = 1.0, lambda: self._graph
         for option in self._options:
-            memory = option.share * (1 + option.added_bytes / flash)
-            if (score := (1 + option.added_cycles / total) * memory**memory_weight) < best[0]:
+            memory = option.share**sram_weight * (1 + option.added_bytes / flash) ** flash_weight
+            if (score := (1 + option.added_cycles / total) * memory) < best[0]:
                 best = score, option.graph
         return best[1]()
 
