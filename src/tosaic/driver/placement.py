@@ -72,7 +72,7 @@ class _Placer:
         self._prices: dict[object, tuple[float, float]] = {}
 
     def run(self) -> Graph:
-        graph = rewrite_graph(self._graph, [_slice_before_permuting, *algebra.RULES])
+        graph = rewrite_graph(self._graph, [_slice_before_permuting, _compose_gathers, *algebra.RULES])
         written = {_unshaped(y) for y in graph.state_out.values()}
         asked = cache(lambda origin: bool(matching(self._options.on_cpu, origin)))
 
@@ -160,7 +160,8 @@ def _tails(
         if not after.isdisjoint(node.inputs) and node in light and node not in before_layers:
             after.add(node)
         counts = isinstance(node.op, OnCpu) and isinstance(node.op.op, host.Nonzero | host.Nms)
-        if counts or not counted.isdisjoint(node.inputs):
+        reduces = isinstance(node.op, OnCpu) and isinstance(node.op.op, ops.Reduce)
+        if counts or not (reduces or counted.isdisjoint(node.inputs)):
             counted.add(node)
     tail = [node for node in graph.nodes if node in after and node not in placed]
     taken: set[Node] = set()
@@ -244,6 +245,16 @@ def _slice_before_permuting(m: Match[ops.Take]) -> Node | None:
     part = ops.take(source, source.op.axis, m.op.indices)
     leading = [axis for axis in range(source.rank) if axis not in order]
     return ops.reshape(ops.permute(part, leading + order), m.node.shape)
+
+
+@rewrite(ops.Gather)
+def _compose_gathers(m: Match[ops.Gather]) -> Node | None:
+    """Rows of rows are picked straight from the source, so the first selection need not be kept."""
+    if not isinstance(m.x.op, ops.Gather) or m.node.size > m.x.size:
+        return None
+    source, first = m.x.inputs
+    both = ops.Gather()(ops.reshape(first, (*first.shape, 1)), m.inputs[1])
+    return ops.Gather()(source, ops.reshape(both, m.inputs[1].shape))
 
 
 def _drops_leading_axis(x: Node) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -17,15 +16,18 @@ from tosaic.tosa import Pair
 class GridSample(HostOp):
     """PyTorch's `grid_sample`, at grid[N, rows, columns, 2]."""
 
-    mode: Literal["bilinear", "nearest"]
-    padding: Literal["zeros", "border", "reflection"]
+    nearest: bool
+    """Or else bilinear."""
+    padding: str
+    """ "zeros", "border" or "reflection"."""
     align_corners: bool
 
     def infer(self, x: TensorType, grid: TensorType) -> TensorType:
         return x.shaped((*x.shape[:2], *grid.shape[1:3]))
 
     def evaluate(self, x: Tensor, grid: Tensor) -> Tensor:
-        return F.grid_sample(x, grid, self.mode, self.padding, self.align_corners)
+        mode = "nearest" if self.nearest else "bilinear"
+        return F.grid_sample(x, grid, mode, self.padding, self.align_corners)
 
 
 @dataclass(frozen=True)

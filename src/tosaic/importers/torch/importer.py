@@ -5,14 +5,16 @@ from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import TreeSpec
 
 from tosaic.importers import Imported, Interface, Refused, Tensorlike, limits
 from tosaic.importers.torch.agreement import check_agreement
+from tosaic.importers.torch.counted import Counted, at_true_lengths
 from tosaic.importers.torch.interpreter import Interpreter
+from tosaic.importers.torch.lengths import as_result
 from tosaic.importers.torch.stored import Stored
 from tosaic.importers.torch.traced import Content, Traced, as_reals, is_static, meta_like, type_of
 from tosaic.importers.torch.tracing import TRACING
@@ -27,11 +29,15 @@ class _Run:
 
     inputs: dict[Node, Tensorlike]
     results: list[Any]
-    outputs: list[Node]
+    counted: Counted
     reads: dict[str, Node]
     writes: dict[str, Node]
     written: dict[str, Content]
     """What it left in each stored tensor that it wrote to, whether or not that is state."""
+
+    @property
+    def outputs(self) -> list[Node]:
+        return self.counted.outputs
 
 
 def import_program(exported: ExportedProgram) -> Imported:
@@ -49,7 +55,9 @@ def import_methods(programs: Mapping[str, ExportedProgram], model: object = None
         runs, initial = _run_all(programs, Stored(programs, source))
         module = _module(runs, initial)
         if source is not None and not any(isinstance(x.op, Refused) for x in module.graph.nodes):
-            check_agreement(source, programs, module)
+            counted = {name: run.counted for name, run in runs.items()}
+            if all(x.overflow is None for x in counted.values()):  # The model has no capacity.
+                check_agreement(source, programs, at_true_lengths(module, counted))
     return Imported(module, {name: _interface(programs[name], run) for name, run in runs.items()})
 
 
@@ -110,7 +118,7 @@ def _interface(exported: ExportedProgram, run: _Run) -> Interface:
         for name, x in zip(output_names(out_spec, list(tensors)), tensors.values(), strict=True)
     )
     literals = {i: x for i, x in enumerate(run.results) if i not in tensors}
-    return Interface(tuple(run.inputs.values()), outputs, out_spec, literals)
+    return run.counted.described(Interface(tuple(run.inputs.values()), outputs, out_spec, literals))
 
 
 def _run(
@@ -139,11 +147,13 @@ def _run(
             arguments.append(getattr(spec.arg, "value", like))
 
     interpreter = Interpreter()
-    results = []
+    results, recorded = [], []
     returned = interpreter.run(exported.graph_module, arguments)
-    for output, value in zip(signature.output_specs, returned, strict=True):
+    likes: Any = fx.map_arg(exported.graph.output_node().args[0], lambda x: x.meta.get("val"))
+    for output, value, like in zip(signature.output_specs, returned, likes, strict=True):
         if output.kind is OutputKind.USER_OUTPUT:
-            results.append(value)
+            results.append(as_result(value))
+            recorded += [like] * isinstance(results[-1], Traced | Node)
         elif output.target in slots:
             held[slots[output.target]].write(value.read() if isinstance(value, Traced) else value)
     nodes = [
@@ -156,7 +166,8 @@ def _run(
         _check_filled("an output", node.shape)
     written = {name: x.read() for name, x in held.items() if x.written}
     writes = {name: stacked(held[name].node()) for name in carried if name in written}
-    return _Run(inputs, results, nodes, carried, writes, written)
+    counted = Counted.of(nodes, recorded, writes.values(), interpreter.lengths)
+    return _Run(inputs, results, counted, carried, writes, written)
 
 
 def _port(name: str, like: Tensor) -> Node:

@@ -30,6 +30,8 @@ from tosaic.importers.torch.calls import (
     reads_only_types,
     split,
 )
+from tosaic.importers.torch.host_ops import call_kernel
+from tosaic.importers.torch.lengths import Lengths
 from tosaic.importers.torch.origins import origin_of
 from tosaic.importers.torch.refusals import (
     check_exact,
@@ -42,6 +44,7 @@ from tosaic.importers.torch.traced import Alias, Content, Traced, is_static, met
 from tosaic.importers.torch.values import joined, parts_of
 from tosaic.importers.torch.weight_scales import scale_of
 from tosaic.ir import DType, Node, TensorType, current_origin, located, unsupported
+from tosaic.ops import host
 from tosaic.ops.composites.rearrange import numbered, rearranged
 from tosaic.ops.composites.values import converted
 
@@ -60,6 +63,8 @@ class Interpreter(TorchDispatchMode):
         """These matter even if no output reads their results."""
         self._decomposing: list[OpOverload] = []
         self._depth = self._interpreted = 0
+        cpu = host.allowed_cpu()
+        self.lengths = Lengths(cpu.capacity, self.call) if cpu else None
 
     def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
         self._interpreted += len(module.graph.nodes)
@@ -95,6 +100,8 @@ class Interpreter(TorchDispatchMode):
 
     def _step(self, call: fx.Node, args: Any, kwargs: Any) -> Any:
         target: Any = call.target
+        if self.lengths and (result := self.lengths.call(call, args, kwargs)) is not NotImplemented:
+            return result
         if isinstance(target, HigherOrderOperator):
             return self._region(target.name(), args)
         if not isinstance(target, OpOverload):

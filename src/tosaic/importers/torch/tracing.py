@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 from tosaic.errors import InvalidInput, Obstacle, Unsupported
 from tosaic.importers.torch import records
 from tosaic.importers.torch.adapter import ExportAdapter, entering_at
+from tosaic.importers.torch.host_ops import traceable_nms
 from tosaic.importers.torch.origins import users_line
 from tosaic.importers.torch.rebinding import record_rebinding
 from tosaic.importers.torch.sandbox import CopyOnWrite, sandbox
@@ -154,7 +155,7 @@ def _export(
     try:
         # Export would take one tensor given twice for one input.
         inputs = pytree.tree_map_only(Tensor, _own, records.opened((args, kwargs)))
-        with hushed():
+        with hushed(), traceable_nms():
             exported = torch.export.export(model, *inputs, strict=False)
     except Unsupported:
         raise

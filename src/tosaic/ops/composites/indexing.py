@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from tosaic import ops
+from tosaic.compatibility import as_first_release
 from tosaic.ir import DType, Node, constant, with_axis
 from tosaic.ops import Operand, host
 from tosaic.ops.composites.arithmetic import plus
@@ -50,9 +51,16 @@ def _wrapped(index: Node, size: int) -> Node:
     """Negative indices count from the end."""
     if index.value is not None:
         return constant(index.value % size, DType.INT32)
-    if isinstance(_unshaped(index).op, ops.ArgMax):
+    if isinstance(_unshaped(index).op, ops.ArgMax) or is_position(index):
         return index
     return ops.where(ops.greater(0, index), ops.add(index, size), index)
+
+
+def is_position(index: Node) -> bool:
+    """Whether the CPU found these indices, so that none is negative."""
+    while isinstance(index.op, ops.Reshape | ops.Permute | ops.Take | ops.Gather):
+        index = index.inputs[0]
+    return isinstance(index.op, host.TopK | host.Nonzero | host.Nms)
 
 
 def _unshaped(x: Node) -> Node:
@@ -175,3 +183,22 @@ def scatter(
         if spare := (x.shape[axis] - index.shape[axis]) * (axis != dim % x.rank):
             source, index = ops.pad(source, axis, 0, spare), ops.pad(index, axis, 0, spare, -1)
     return _scattered(x, dim, index, source, adds)
+
+
+def max_unpool(x: Node, indices: Node, output_size: Sequence[int]) -> Node | None:
+    """If a pool of windows that do not overlap gave the indices, each value stays in its window."""
+    match _unshaped(indices):
+        case Node(ops.Sum((2,)), (Node(ops.Mul(), (Node(ops.Cast(), (hits,)), places)),)):
+            cells, value = math.prod(output_size), _unshaped(places).value
+        case _:
+            return None
+    one_each = isinstance(hits.op, ops.Compare) and isinstance(hits.inputs[0].op, ops.ArgMax)
+    if as_first_release() or value is None or not one_each or hits.size != x.size * hits.shape[2]:
+        return None
+    planes = math.prod(x.shape[: -len(output_size)])
+    if len(value.unique()) != hits.size // planes or hits.shape[0] != planes or value.max() >= cells:
+        return None
+    spread = ops.where(hits, ops.reshape(x, (planes, -1, 1)), 0)
+    positions = torch.zeros(planes, cells, dtype=torch.long)
+    positions[:, value.flatten().long()] = numbered([spread])[0].flatten(1)
+    return rearranged([spread], positions.reshape(planes, *output_size))

@@ -49,7 +49,7 @@ def _grid_sample(b: Builder, op: GridSample, out: TensorType, x: Lazy, grid: Laz
         position = position + start
         if op.padding != "zeros":
             position = clamp(position, 0, size - 1)
-        if op.mode == "nearest":
+        if op.nearest:
             return [_tap(nearest(position), literal(1.0), size)]
         return _linear(position, size)
 

@@ -15,6 +15,7 @@ from tosaic.importers.torch.aten import (
     recurrent,
     reductions,
     resampling,
+    sampling,
 )
 
 __all__ = [
@@ -32,4 +33,5 @@ __all__ = [
     "recurrent",
     "reductions",
     "resampling",
+    "sampling",
 ]

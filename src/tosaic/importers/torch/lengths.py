@@ -1,0 +1,395 @@
+"""Calls on tensors whose length depends on the data, which are held padded to a bound.
+
+torch.export gives each such length a symbol. A call that makes one binds it to a `Length`. A call
+that works along one is told of the count. One that treats each row alone runs as usual, padding
+and all. Any other is refused, since padding might reach its results.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tosaic import ops
+from tosaic.errors import Unsupported
+from tosaic.importers.torch import table
+from tosaic.importers.torch.table import Arguments
+from tosaic.importers.torch.traced import Traced, type_of
+from tosaic.importers.torch.values import as_node
+from tosaic.ir import DType, Node, unsupported
+from tosaic.ops.composites import indexing, ordering, selection
+from tosaic.ops.composites.selection import Length, Selected
+from tosaic.ops.composites.values import converted
+
+Axes = dict[int, Length]
+"""The axes of one tensor whose lengths depend on the data."""
+
+_EACH_ELEMENT = frozenset({
+    "alias", "clone", "contiguous", "copy", "detach", "empty_like", "expand", "expand_as", "fill",
+    "full_like", "lift_fresh", "masked_fill", "movedim", "numpy_T", "ones_like", "permute", "stack",
+    "t", "to", "_to_copy", "transpose", "type_as", "unsqueeze", "where", "zeros_like", "__and__",
+    "__or__", "floor_divide", "rsub", "new_zeros", "new_ones", "new_full", "zeros", "ones", "full",
+})  # fmt: skip
+_RESHAPES = frozenset({"view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze"})
+_ALONG_DIM = frozenset({
+    "all", "amax", "amin", "any", "argmax", "argmin", "argsort", "cat", "chunk", "cumsum", "gather",
+    "linalg_vector_norm", "log_softmax", "max", "mean", "min", "narrow", "prod", "select", "slice",
+    "softmax", "sort", "split", "split_with_sizes", "sum", "topk", "unbind",
+})  # fmt: skip
+_EACH_ROW = {
+    "linear": "input", "conv1d": "input", "conv2d": "input", "max_pool2d": "self",
+    "avg_pool2d": "self", "adaptive_avg_pool2d": "self", "batch_norm": "input", "dropout": "input",
+    "layer_norm": "input", "mm": "self", "matmul": "self", "torchvision::roi_align": "rois",
+}  # fmt: skip
+"""These treat each index along the first axis of that argument alone."""
+_REDUCTIONS: dict[str, tuple[float, Callable[[Node, list[int]], Node]]] = {
+    "sum": (0, ops.total),
+    "mean": (0, ops.total),
+    "amax": (-math.inf, ops.largest),
+    "max": (-math.inf, ops.largest),
+    "any": (0, ops.largest),
+    "amin": (math.inf, ops.smallest),
+    "min": (math.inf, ops.smallest),
+    "all": (1, ops.smallest),
+}
+"""What padding must hold, and what then reduces it."""
+
+
+class Lengths:
+    def __init__(self, capacity: int | None, run: Callable[[OpOverload, Any, Any], Any]) -> None:
+        """`run` calls an operator as if no length were in question."""
+        self._capacity, self._run = capacity, run
+        self._known: dict[Any, Length] = {}
+        """By SymPy expression."""
+        self._made: dict[object, Selected] = {}
+        self.selections: dict[Node, Selected] = {}
+        """By their positions."""
+
+    def axes(self, recorded: object) -> Axes:
+        """Of what torch.export recorded as a call's result."""
+        sizes = enumerate(recorded.shape if isinstance(recorded, Tensor) else ())
+        return {axis: length for axis, size in sizes if (length := self._length(size))}
+
+    def call(self, call: fx.Node, args: Any, kwargs: Any) -> Any:
+        """NotImplemented, if no such length has a part in it."""
+        op, recorded = call.target, call.meta.get("val")
+        if isinstance(recorded, torch.SymInt | torch.SymBool | torch.SymFloat):
+            if self._known.keys().isdisjoint(_expression(recorded).atoms() | {_expression(recorded)}):
+                return NotImplemented
+            return self._length(recorded) or _Uncomputed()
+        if not isinstance(op, OpOverload) or not op._schema.returns:
+            return NotImplemented
+        this = _Call(self, call, op, args, kwargs)
+        handler = getattr(self, f"_{this.name.rpartition('::')[2]}", None)
+        results = handler(this) if this.name in _HANDLED and handler else None
+        if results is None and this.name in _REDUCTIONS and this.along_length():
+            results = self._reduction(this)
+        if results is not None:
+            return self._tensors(results, recorded)
+        if not this.involved:
+            return NotImplemented
+        if not this.ignores_padding():
+            raise this.refusal()
+        result = self._run(op, (), this.with_bounds())
+        for x, like in zip(tree_leaves(result), tree_leaves(recorded), strict=True):
+            if any(x.shape[axis] != length.bound for axis, length in self.axes(like).items()):
+                raise this.refusal()
+        return result
+
+    def _length(self, size: object) -> Length | None:
+        found = self._evaluated(_expression(size)) if isinstance(size, torch.SymInt) else None
+        return found if found and found.count.value is None else None
+
+    def _evaluated(self, x: Any) -> Length | None:
+        """Sums, products and extremes only grow with their terms, so bounds give a bound."""
+        if x in self._known or x.is_Integer:
+            return self._known.get(x) or (Length.of(int(x)) if x >= 0 else None)
+        rules: dict[str, tuple[Any, Any]] = {
+            "Add": (sum, ops.add),
+            "Mul": (math.prod, ops.mul),
+            "Min": (min, ops.minimum),
+            "Max": (max, ops.maximum),
+        }
+        terms = [length for term in x.args if (length := self._evaluated(term))]
+        if type(x).__name__ not in rules or len(terms) < len(x.args):
+            return None
+        bound, combine = rules[type(x).__name__]
+        count = reduce(combine, (term.count for term in terms))
+        return self._known.setdefault(x, Length(bound(term.bound for term in terms), count))
+
+    def _tensors(self, results: Sequence[tuple[Node, Axes]], recorded: Any) -> Any:
+        """Binds the results' symbols. One that is bound already has the same count."""
+
+        def tensor(like: Tensor) -> Traced:
+            x, axes = next(given)
+            for axis, length in axes.items():
+                size = like.shape[axis]
+                if isinstance(size, torch.SymInt) and not _expression(size).is_Integer:
+                    size = (self._length(size) or self._known.setdefault(_expression(size), length)).bound
+                x = ops.pad(x, axis, 0, int(size) - x.shape[axis])
+            shape = x.shape if axes else [self._bound(size) for size in like.shape]
+            meta = torch.empty(shape, dtype=like.dtype, device="meta")
+            return Traced(meta, converted(ops.reshape(x, shape), type_of(meta).dtype))
+
+        given = iter(results)
+        return tree_map_only(Tensor, tensor, recorded)
+
+    def _bound(self, size: int | torch.SymInt) -> int:
+        return length.bound if (length := self._length(size)) else int(size)
+
+    def _noted(self, selected: Selected) -> Selected:
+        return self.selections.setdefault(selected.positions, selected)
+
+    def _selected(self, mask: Node, axes: Axes) -> Selected:
+        """One mask often picks from several tensors."""
+        if mask not in self._made:
+            truths = converted(mask, DType.BOOL)
+            for axis, length in axes.items():
+                truths = ops.minimum(truths, length.valid(mask.rank, axis))
+            self._made[mask] = self._noted(selection.nonzero(truths, self._capacity))
+        return self._made[mask]
+
+    def _nonzero(self, c: "_Call") -> "_Results":
+        if len(c.named) > 1 or c.x.value is not None or not c.x.rank:
+            return None
+        selected = self._selected(c.x, c.own)
+        parts = selection.coordinates(selected.positions, c.x.shape)
+        if c.name != "nonzero":
+            return [(part, {0: selected.length}) for part in parts]
+        return [(ops.concat([ops.reshape(x, (-1, 1)) for x in parts], 1), {0: selected.length})]
+
+    _where = _nonzero_numpy = _nonzero
+
+    def _masked_select(self, c: "_Call") -> "_Results":
+        mask = _node(c.named["mask"])
+        if mask.shape != c.x.shape or mask.value is not None:
+            return None
+        return self._masked(c.x, 0, mask, c.own, {})
+
+    def _masked(self, x: Node, axis: int, mask: Node, inner: Axes, outer: Axes) -> "_Results":
+        selected = self._selected(mask, inner)
+        merged = ops.reshape(x, (*x.shape[:axis], mask.size, *x.shape[axis + mask.rank :]))
+        rows = indexing.index_select(merged, axis, selected.positions)
+        return [(rows, outer | {axis: selected.length})]
+
+    def _index(self, c: "_Call") -> "_Results":
+        given = {i: _node(x) for i, x in enumerate(c.named["indices"]) if x is not None}
+        (axis, first), *others = given.items()
+        if any(x.dtype is DType.BOOL for x in given.values()):
+            if others or (first.value is not None and not c.involved):
+                return None
+            inner = {i - axis: n for i, n in c.own.items() if axis <= i < axis + first.rank}
+            return self._masked(c.x, axis, first, inner, {}) if len(inner) == len(c.own) else None
+        if not c.involved:
+            return None
+        for i, length in c.own.items():  # A negative index counts from the true end.
+            if i in given and not indexing.is_position(given[i]):
+                given[i] = ops.where(ops.greater(0, given[i]), ops.add(given[i], length.count), given[i])
+        picked = indexing.index(c.x, [given.get(i) for i in range(max(given) + 1)])
+        if picked is None and not others:
+            picked = indexing.index_select(c.x, axis, given[axis])
+        return None if picked is None else [(picked, {})]
+
+    def _index_select(self, c: "_Call") -> "_Results":
+        index = _node(c.named["index"])
+        return [(indexing.index_select(c.x, c.named["dim"], index), {})] if c.involved else None
+
+    def _slice(self, c: "_Call") -> "_Results":
+        axis, start, end = c.named["dim"] % c.x.rank, c.named["start"] or 0, c.named["end"]
+        if not (c.along_length() or isinstance(end, Length)):
+            return None
+        simple = isinstance(start, int) and c.named["step"] == 1 and 0 <= start < c.x.shape[axis]
+        if not simple or isinstance(end, _Uncomputed) or (isinstance(end, int) and end <= start):
+            raise c.refusal()
+        x, length = c.x, c.own.get(axis) or Length.of(c.x.shape[axis])
+        if isinstance(end, int) and end < length.bound and x in self.selections:
+            fewer = self._noted(self.selections[x].first(end))
+            x, length = fewer.positions, fewer.length
+        elif isinstance(end, Length) or (end is not None and end < length.bound):
+            length = length.at_most(Length.of(end))
+        if start:
+            length = Length(length.bound - start, ops.maximum(ops.sub(length.count, start), 0))
+        return [(ops.narrow(x, axis, start, length.bound), {axis: length})]
+
+    def _cat(self, c: "_Call") -> "_Results":
+        parts, recorded = c.named["tensors"], c.recorded["tensors"]
+        axis = c.named["dim"] % max(x.dim() for x in parts)
+        if not any(axis in self.axes(x) for x in recorded):
+            return None
+        kind = type_of(torch.empty(0, dtype=c.result.dtype)).dtype
+        pairs = [(x, like) for x, like in zip(parts, recorded, strict=True) if x.numel()]
+        lengths = tuple(self.axes(like).get(axis) or Length.of(x.shape[axis]) for x, like in pairs)
+        joined = ops.concat([converted(_node(x), kind) for x, _ in pairs], axis)
+        if lengths not in self._made:
+            valid = ops.concat([length.valid() for length in lengths], 0)
+            self._made[lengths] = self._noted(selection.nonzero(valid, self._capacity))
+        packed = self._made[lengths]
+        return [(indexing.index_select(joined, axis, packed.positions), {axis: packed.length})]
+
+    def _topk(self, c: "_Call") -> "_Results":
+        k = c.named.get("k")
+        if not (c.along_length() or isinstance(k, Length)) or isinstance(k, _Uncomputed) or k == 0:
+            return None
+        axis = c.named["dim"] % c.x.rank
+        length = c.own.get(axis) or Length.of(c.x.shape[axis])
+        kept = length if k is None else Length.of(k)
+        x = ops.move_axis(c.x, axis, -1)
+        descending = c.named.get("largest", c.named.get("descending"))
+        rows = ops.reshape(x, (-1, length.bound))
+        found = ordering.best(rows, min(kept.bound, length.bound), descending, length.count)
+        results = (ops.move_axis(ops.reshape(y, (*x.shape[:-1], -1)), -1, axis) for y in found)
+        return [(y, {axis: kept}) for y in results][c.name == "argsort" :]
+
+    _sort = _argsort = _topk
+
+    def _argmax(self, c: "_Call") -> "_Results":
+        axis = 0 if c.named["dim"] is None and c.x.rank == 1 else c.named["dim"]
+        if axis is None or (length := c.own.get(axis % c.x.rank)) is None:
+            return None
+        rows = ops.reshape(ops.move_axis(c.x, axis, -1), (-1, length.bound))
+        return [(y, {}) for y in ordering.best(rows, 1, "max" in c.name, length.count)][c.name.startswith("arg") :]
+
+    _argmin = _argmax
+
+    def _reduction(self, c: "_Call") -> "_Results":
+        if c.name in ("max", "min") and len(c.named) > 1:
+            return self._argmax(c) if "dim" in c.named else None
+        (fill, combine), axes = _REDUCTIONS[c.name], c.dims()
+        kind = type_of(torch.empty(0, dtype=c.result.dtype)).dtype
+        if kind is not DType.FLOAT32 and math.isinf(fill):
+            fill = max(min(fill, DType.INT32.max), 0 if kind is DType.BOOL else DType.INT32.min)
+        inner = {axis: length for axis, length in c.own.items() if axis in axes}
+        y = selection.reduced(converted(c.x, kind), inner, fill, lambda x: combine(x, axes))
+        if c.name == "mean":
+            counts = (inner[i].count if i in inner else Length.of(c.x.shape[i]).count for i in axes)
+            count = selection.on_cpu(ops.cast(reduce(ops.mul, counts), DType.FLOAT32))
+            y = selection.on_cpu(ops.mul(y, selection.on_cpu(ops.Function("RECIPROCAL")(count))))
+        return [(y, {})]
+
+    def _arange(self, c: "_Call") -> "_Results":
+        end = c.named["end"]
+        if not isinstance(end, Length) or (c.named.get("start", 0), c.named.get("step", 1)) != (0, 1):
+            return None
+        return [(as_node(torch.arange(end.bound)), {0: end})]
+
+    def _scalar_tensor(self, c: "_Call") -> "_Results":
+        return [(c.named["s"].count, {})] if isinstance(c.named["s"], Length) else None
+
+    def _nms(self, c: "_Call") -> "_Results":
+        boxes, scores, threshold, classes = [*c.named.values(), None][:4]
+        if not boxes.numel():
+            return None
+        length = c.own.get(0) or Length.of(boxes.shape[0])
+        labels = None if classes is None else _node(classes)
+        kept = selection.suppress(c.x, _node(scores), labels, length, threshold, self._capacity)
+        return [(self._noted(kept).positions, {0: kept.length})]
+
+
+_Results = list[tuple[Node, Axes]] | None
+"""Each result, with the lengths that are new in it. None declines."""
+_HANDLED = frozenset({
+    "nonzero", "nonzero_numpy", "where", "masked_select", "index", "index_select", "slice", "cat",
+    "topk", "sort", "argsort", "argmax", "argmin", "arange", "scalar_tensor", "torchvision::nms",
+    "tosaic::nms",
+})  # fmt: skip
+
+
+class _Uncomputed:
+    """A number that follows from a length in a way that is not followed. Assertions read these."""
+
+
+class _Call:
+    def __init__(
+        self, lengths: Lengths, call: fx.Node, op: OpOverload, args: Any, kwargs: Any
+    ) -> None:
+        self._op, self.name = op, table.name_of(op)
+        self.name = self.name if self.name.endswith("__") else self.name.removesuffix("_")
+        self.named = table.named_arguments(op, args, kwargs)
+        recorded = fx.map_arg((call.args, call.kwargs), lambda x: x.meta.get("val"))
+        self.recorded = table.named_arguments(op, *recorded)
+        self.result: Any = next(iter(tree_leaves(call.meta.get("val"))), None)
+        self._lengths = lengths
+        self._padded = {
+            name: axes
+            for name, value in self.recorded.items()
+            if (axes := [found for x in tree_leaves(value) if (found := lengths.axes(x))])
+        }
+        self._numbers = [
+            name
+            for name, value in self.named.items()
+            if any(isinstance(x, Length | _Uncomputed) for x in tree_leaves(value))
+        ]
+        self.involved = bool(self._padded or self._numbers)
+
+    @property
+    def x(self) -> Node:
+        return _node(tree_leaves(self.named)[0])
+
+    @property
+    def own(self) -> Axes:
+        """The first tensor's."""
+        return self._lengths.axes(tree_leaves(self.recorded)[0])
+
+    def dims(self) -> list[int]:
+        dim, rank = self.named.get("dim"), self.x.rank
+        return [i % rank for i in ([dim] if isinstance(dim, int) else dim or range(rank))]
+
+    def along_length(self) -> bool:
+        padded = [axis for each in self._padded.values() for axes in each for axis in axes]
+        return bool(padded) and not set(padded).isdisjoint(self.dims())
+
+    def ignores_padding(self) -> bool:
+        """Whether padding reaches only padding, and stays at the end of its axis."""
+        name, pointwise = self.name, torch.Tag.pointwise in self._op.tags
+        sizes_only = {"size", "shape", "sizes", *["other"] * pointwise}.issuperset(self._numbers)
+        if not sizes_only or any(isinstance(x, _Uncomputed) for x in tree_leaves(self.named)):
+            return False
+        if pointwise or name in _EACH_ELEMENT or "other" in self.named and name in ("max", "min"):
+            return True
+        if name in _RESHAPES:
+            before, after = self.own, self._lengths.axes(self.result)
+            outer = [_outer(tree_leaves(self.recorded)[0], before), _outer(self.result, after)]
+            return len(before) == len(after) == 1 and outer[0] == outer[1]
+        if name == "select" and self.named["index"] >= 0:
+            return True
+        if name in _ALONG_DIM:
+            return not self.along_length()
+        rows = [(key, list(axes)) for key, each in self._padded.items() for axes in each]
+        return rows == [(_EACH_ROW.get(name), [0])] and 0 in self._lengths.axes(self.result)
+
+    def with_bounds(self) -> Arguments:
+        named: Arguments = tree_map_only(Length, lambda x: x.bound, self.named)
+        return named | {key: as_result(x) for key, x in self.named.items() if key == "other"}
+
+    def refusal(self) -> Unsupported:
+        return unsupported(
+            f"a length here depends on the data, and {self._op} cannot work along it",
+            "do this before the selection, with torch.where as a mask, or outside the model",
+        )
+
+
+def as_result(x: Any) -> Any:
+    """A length that is used as a number becomes a tensor."""
+    if isinstance(x, _Uncomputed):
+        cause = "this number follows from a length that depends on the data"
+        raise unsupported(cause, "return the length itself, and work the rest out from it")
+    if not isinstance(x, Length):
+        return x
+    return Traced(torch.empty((), dtype=torch.int64, device="meta"), ops.reshape(x.count, ()))
+
+
+def _outer(like: Tensor, axes: Axes) -> int:
+    return math.prod(int(size) for size in like.shape[: min(axes, default=0)])
+
+
+def _expression(x: Any) -> Any:
+    return x.node.expr
+
+
+def _node(x: Tensor) -> Node:
+    return x.node() if isinstance(x, Traced) else as_node(x)
