@@ -243,7 +243,7 @@ def test_the_report_gives_what_the_bundle_reserves(tmp_path, make):
 
 def test_state_is_not_copied_and_its_zeros_take_no_flash(tmp_path):
     ear("ethos-u55-128", kind=Convolutions).export(tmp_path / "net.c")
-    assert "memcpy" not in (tmp_path / "net.c").read_text()
+    assert not re.search("memcpy|memmove", (tmp_path / "net.c").read_text())
     assert symbol_sizes(tmp_path)[1].keys() == {"net_commands", "net_weights"}
 
 

@@ -16,9 +16,8 @@ from tests.support import npu_of
 from tests.support.compiled import camera, ear, randn, seeded
 from tests.support.handmade import awkward, convolve, int8_input, program_of, streaming
 from tosaic import tosa
-from tosaic.export import tflite
+from tosaic.export import tflite, tflite_writer
 from tosaic.ir import Graph
-from tosaic.ports.port import Port
 
 OPERATORS = {code: name for name, code in vars(BuiltinOperator).items() if name.isupper()}
 
@@ -76,15 +75,17 @@ def describe(data):
 
 def plain_tflite(program, weight, bias):
     """The convolution as TFLite's own operator, which Vela has yet to compile."""
-    model = tflite._Model()
+    model = tflite_writer.Model()
     main = model.subgraph()
 
     def constant(name, value, scale):
-        shape, dtype = tuple(value.shape), value.numpy().dtype.name
-        port = Port(name, 0, shape, (), shape, dtype, scale, 0)
-        return main.port(port, data=value.numpy().tobytes())
+        spec = tflite_writer.Spec(tuple(value.shape), value.numpy().dtype.name, scale)
+        return main.tensor(spec, name, data=value.numpy().tobytes())
 
-    main.inputs, main.outputs = [main.port(program.inputs[0])], [main.port(program.outputs[0])]
+    main.inputs, main.outputs = (
+        [main.tensor(tflite.port_spec(port), port.name)]
+        for port in program.inputs + program.outputs
+    )
     operands = [
         *main.inputs,
         constant("weight", weight, 0.001),

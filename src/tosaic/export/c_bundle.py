@@ -1,8 +1,9 @@
 """C sources for bare metal, over Arm's Ethos-U core driver."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jinja2
@@ -12,9 +13,13 @@ from numpy.typing import NDArray
 from tosaic.export import c_syntax
 from tosaic.export.deployment import needs_an_npu
 from tosaic.ports.port import Port
-from tosaic.program import Executable, plan_memory, schedule
+from tosaic.program import Executable, plan_memory
 from tosaic.program.memory import CACHE_LINE, slot_offsets, stored_bytes
+from tosaic.program.schedule import Action, Arena, Copy, CpuCall, NpuCall
+from tosaic.program.signature import Signature
 from tosaic.targets import EthosU
+from tosaic.targets.allocation import aligned
+from tosaic.targets.cpu import Routine, c_source
 
 _MOST_IN_SOURCE = 8 << 20
 """Larger weights go in a binary file: GCC takes about 100 bytes of memory for each in an array."""
@@ -38,7 +43,7 @@ class CPort:
     side: str
     name: str
     port: Port
-    offset: int | None
+    offset: int
     golden: NDArray[Any]
     """The self-test's value: an input's, or an output's in each round."""
 
@@ -60,28 +65,35 @@ class CPort:
         return np.iinfo(self.port.dtype)
 
 
-class Copy(NamedTuple):
-    """A slot of state that passes through the arena."""
-
-    state: int
-    arena: int
-    size: int
-
-
 @dataclass(frozen=True)
 class CMethod:
     prefix: str
     """Of its functions' names, as in PREFIX_invoke."""
     inputs: list[CPort]
     outputs: list[CPort]
-    commands: bytes
-    copies_in: list[Copy]
-    copies_out: list[Copy]
+    actions: Sequence[Action]
+    remarks: Mapping[str, str]
+    """What the header says of some outputs, by name."""
 
 
 class _Golden(NamedTuple):
     inputs: list[NDArray[Any]]
     outputs: list[NDArray[Any]]
+
+
+class _Weights:
+    """One array for the NPU's weights and, if they are large, for the CPU's tables too."""
+
+    def __init__(self, executable: Executable, routines: Iterable[Routine]) -> None:
+        weights = dict.fromkeys(npu.weights for npu in executable.npu_programs())
+        tables = dict.fromkeys(x.content or b"" for each in routines for x in each.constants)
+        if sum(map(len, tables)) <= _MOST_IN_SOURCE:
+            tables = {}
+        blocks = [x.ljust(aligned(len(x)), b"\0") for x in weights | tables]
+        starts = accumulate(map(len, blocks), initial=0)
+        self.offsets = dict(zip(weights | tables, starts, strict=False))
+        self.tables = {content: self.offsets[content] for content in tables}
+        self.data = b"".join(blocks)
 
 
 def c_bundle(
@@ -95,12 +107,21 @@ def c_bundle(
     rounds = 2 if state else 1  # A second round shows whether state is kept.
     golden = _golden_run(executable, rounds)
     prefixes = [f"{name}_{x}" for x in c_syntax.distinct_names(executable.methods)]
+    prefixes = prefixes if len(prefixes) > 1 else [name]
     methods = {
-        key: _method(executable, key, prefix if len(prefixes) > 1 else name, arena, golden[key])
-        for (key, arena), prefix in zip(plan.arenas.items(), prefixes, strict=True)
+        key: _method(method.signature, prefix, plan.arenas[key], golden[key])
+        for (key, method), prefix in zip(executable.methods.items(), prefixes, strict=True)
     }
-    (weights,) = {npu.weights for npu in executable.npu_programs()}
-    weights_file = f"{name}_weights.bin" if len(weights) > _MOST_IN_SOURCE else None
+    calls = [(method, x) for method in methods.values() for x in method.actions]
+    streams = {
+        f"{method.prefix}_commands{x.step or ''}": x.npu.command_stream
+        for method, x in calls
+        if isinstance(x, NpuCall)
+    }
+    routines = {f"{m.prefix}_step{x.step}": x.routine for m, x in calls if isinstance(x, CpuCall)}
+    weights = _Weights(executable, routines.values())
+    places = {key: f"(const void *)({name}_weights + {at})" for key, at in weights.tables.items()}
+    weights_file = f"{name}_weights.bin" if len(weights.data) > _MOST_IN_SOURCE else None
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
@@ -110,6 +131,10 @@ def c_bundle(
         keep_trailing_newline=True,
     )
     environment.filters |= {"values": c_syntax.initialiser, "float": c_syntax.float_literal}
+    environment.tests |= {
+        "copy": lambda x: isinstance(x, Copy),
+        "npu_call": lambda x: isinstance(x, NpuCall),
+    }
     environment.globals |= {
         "name": name,
         "NAME": name.upper(),
@@ -118,6 +143,8 @@ def c_bundle(
         "plan": plan,
         "alignment": CACHE_LINE,
         "methods": methods,
+        "streams": streams,
+        "cpu": c_source(routines, places) if routines else None,
         "weights": weights,
         "weights_file": weights_file,
         "state": list(
@@ -130,7 +157,7 @@ def c_bundle(
         name + suffix: environment.get_template(f"model{suffix}.jinja").render().encode()
         for suffix in (".h", ".c", "_selftest.c", ".cmake")
     }
-    return files | ({weights_file: weights} if weights_file else {})
+    return files | ({weights_file: weights.data} if weights_file else {})
 
 
 def _region_settings(target: EthosU, has_state: bool) -> dict[str, int]:
@@ -144,35 +171,26 @@ def _region_settings(target: EthosU, has_state: bool) -> dict[str, int]:
     } | ({"NPU_REGIONCFG_3": arena} if has_state else {})
 
 
-def _method(
-    executable: Executable, key: str, prefix: str, arena: schedule.Arena, golden: _Golden
-) -> CMethod:
-    signature = executable.methods[key].signature
-
+def _method(signature: Signature, prefix: str, arena: Arena, golden: _Golden) -> CMethod:
     def ports(
-        side: str, ports: Sequence[Port], places: Sequence[int | None], values: list[NDArray[Any]]
+        side: str, ports: Sequence[Port], offsets: Sequence[int], values: list[NDArray[Any]]
     ) -> list[CPort]:
         names = c_syntax.distinct_names(port.name for port in ports)
-        return [CPort(prefix, side, *x) for x in zip(names, ports, places, values, strict=False)]
+        return [CPort(prefix, side, *x) for x in zip(names, ports, offsets, values, strict=True)]
 
-    (call,) = (x for x in arena.actions if isinstance(x, schedule.NpuCall))
-    copies = [x for x in arena.actions if isinstance(x, schedule.Copy)]
-    return CMethod(
-        prefix,
-        ports("input", signature.inputs, arena.inputs, golden.inputs),
-        ports("output", signature.outputs, arena.outputs, golden.outputs),
-        call.npu.command_stream,
-        [
-            Copy(x.source.offset, x.destination.offset, x.size)
-            for x in copies
-            if x.source.memory == "state"
-        ],
-        [
-            Copy(x.destination.offset, x.source.offset, x.size)
-            for x in copies
-            if x.source.memory == "arena"
-        ],
-    )
+    inputs = ports("input", signature.inputs, arena.inputs, golden.inputs)
+    outputs = ports("output", signature.outputs, arena.outputs, golden.outputs)
+    return CMethod(prefix, inputs, outputs, arena.actions, dict(_remarks(signature, outputs)))
+
+
+def _remarks(signature: Signature, outputs: Sequence[CPort]) -> Iterator[tuple[str, str]]:
+    by_index = {y.port.index: y for y in outputs}
+    for index, axis, count in signature.counts:
+        y, length = by_index[index], f"*{by_index[count].accessor}()"
+        yield y.name, f"Only the first {length} along axis {y.port.permutation.index(axis)} count."
+    if signature.overflow is not None:
+        remark = "1 if a selection had more rows than its capacity, and the last were dropped."
+        yield by_index[signature.overflow].name, remark
 
 
 def _golden_run(executable: Executable, rounds: int) -> dict[str, _Golden]:

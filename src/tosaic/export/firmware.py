@@ -1,9 +1,12 @@
 """Refuses a file that the board's firmware could not load, or that would break a budget."""
 
+from collections.abc import Iterable
+
 from tosaic.errors import GoalNotMet, InvalidInput
 from tosaic.export.deployment import Deployment
 from tosaic.program import Executable, plan_memory
 from tosaic.report import Report
+from tosaic.targets import Target
 from tosaic.targets.boards import Board
 
 _NAMES = {"c": "a C bundle", "pte": "a .pte file", "tflite": "a .tflite file"}
@@ -49,6 +52,17 @@ def _check_tflite(board: Board, executable: Executable) -> None:
                 f"of {', '.join(board.port_types)}",
                 f"{', or '.join([pin, *bundle])}; {_own_firmware('port_types')}",
             )
+
+
+def check_operators(target: Target, operators: Iterable[str]) -> None:
+    """Those of a .tflite file. TFLite Micro has only the ones that the firmware registers."""
+    if not (board := target.board) or board.operators is None:
+        return
+    if missing := sorted({*operators} - {*board.operators, "CUSTOM"}):
+        raise InvalidInput(
+            f"the file needs {', '.join(missing)}, which the firmware of {board.name} lacks",
+            f"export a C bundle, or keep the whole model on the NPU; {_own_firmware('operators')}",
+        )
 
 
 def _own_firmware(key: str) -> str:

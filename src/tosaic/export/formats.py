@@ -12,13 +12,13 @@ from tosaic.export.tflite import tflite_file
 from tosaic.export.vgf import vgf_file
 from tosaic.extras import import_extra
 from tosaic.files import replace_files
-from tosaic.program import Executable
+from tosaic.program import Executable, plan_memory
 from tosaic.report import Report
 
-_ONE_METHOD: dict[str, Callable[[Deployment], bytes]] = {
+_ONE_METHOD: dict[str, Callable[[Executable], bytes]] = {
     "tflite": tflite_file,
-    "vgf": vgf_file,
-    "tosa": lambda deployment: deployment.step.tosa,
+    "vgf": lambda executable: vgf_file(Deployment.of(executable)),
+    "tosa": lambda executable: Deployment.of(executable).step.tosa,
 }
 FORMATS = ("c", "pte", "pte-quantized", "pte-linux", *_ONE_METHOD)
 
@@ -39,7 +39,8 @@ def export(
             f"end it in .c, .pte, .tflite, .vgf or .tosa, or give a format: {', '.join(FORMATS)}",
         )
     format = choose("format", format or suffix, FORMATS)
-    if not all(method.only_step for method in executable.methods.values()):
+    whole = all(method.only_step for method in executable.methods.values())
+    if not (whole or (format in ("c", "tflite") and plan_memory(executable))):
         replace_files(path.parent, {path.name: _divided_pte(executable, format, report.host_ops)})
         return [path]
     if format in _ONE_METHOD and len(executable.methods) > 1:
@@ -57,7 +58,7 @@ def export(
 
 def _single_file(executable: Executable, format: str) -> bytes:
     if format in _ONE_METHOD:
-        return _ONE_METHOD[format](Deployment.of(executable))
+        return _ONE_METHOD[format](executable)
     import_extra("executorch.exir", "executorch")
     from tosaic.export.pte import pte_file
 

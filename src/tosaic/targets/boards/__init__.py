@@ -41,6 +41,8 @@ class Board:
     """Those that a .tflite file's ports may have."""
     resource_variables: bool = True
     """Whether a .tflite file may keep state."""
+    operators: tuple[str, ...] | None = None
+    """The built-in ones that a .tflite file may use, if the firmware registers only some."""
 
     @classmethod
     def from_section(cls, section: Mapping[str, str]) -> Self:
@@ -57,6 +59,8 @@ def _value(key: str, text: str) -> Any:
         return tuple(
             choose(f"item of {key}", x, _LISTS[key]) for x in text.replace(",", " ").split()
         )
+    if key == "operators":
+        return tuple(text.upper().replace(",", " ").split())
     if key in _BUDGETS:
         if not (text.isdecimal() and int(text)):
             raise InvalidInput(f"the board's {key} is {text!r}", "give a whole number of bytes")

@@ -26,12 +26,18 @@ class CSource:
     """Of the functions that the user must supply. The text declares them too."""
 
 
-def c_source(routines: Mapping[str, Routine]) -> CSource:
-    """Equal constants are stored once, whichever routines read them."""
+def c_source(routines: Mapping[str, Routine], stored: Mapping[bytes, str] | None = None) -> CSource:
+    """Equal constants are stored once, whichever routines read them.
+
+    `stored` gives a pointer to each constant that the caller holds itself, by its content.
+    """
     arrays: dict[tuple[str, bytes | None], str] = {}
     constants, names = [], {}
     for x in (x for routine in routines.values() for x in routine.constants):
-        if (key := (x.c_type, x.content)) not in arrays:
+        key = x.c_type, x.content
+        if stored and x.content in stored:
+            arrays[key] = stored[x.content]
+        elif key not in arrays:
             arrays[key] = f"tosaic_constant{len(arrays)}"
             constants.append((x, arrays[key], _initialiser(x)))
         names[x] = arrays[key]

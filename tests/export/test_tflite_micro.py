@@ -1,0 +1,111 @@
+"""The .tflite file in TFLite Micro's own interpreter, with the emulator as its NPU."""
+
+import ctypes
+import shutil
+import subprocess
+
+import pytest
+import torch
+from torch import nn
+
+import tosaic
+from tests.support import as_module, signature_of, sqnr_db
+from tests.support.compiled import camera, ear, randn, seeded
+from tests.support.handmade import awkward, noise
+from tests.support.recording_npu import DRIVER, RecordingNpu
+
+runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    path = tmp_path_factory.mktemp("tflite") / "kernel.so"
+    sources = [DRIVER / "tflite_micro_kernel.cpp", runtime._runtime.__file__]
+    subprocess.run(["g++", "-shared", "-fPIC", *sources, "-o", path], check=True)
+    return ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+
+
+def interpreted(program, folder, kernel):
+    (path,) = program.export(folder / "model.tflite")
+    interpreter = runtime.Interpreter.from_bytes(path.read_bytes(), ["add_ethos_u"], 1 << 21)
+    npu, signature = RecordingNpu(kernel, program), signature_of(program)
+
+    def run(*inputs, npu=npu):
+        for index, x in enumerate(signature.encode(inputs, {})):
+            interpreter.set_input(x.numpy(), index)
+        interpreter.invoke()
+        return signature.decode([interpreter.get_output(i) for i in range(len(program.outputs))])
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "make", [camera, lambda: ear("ethos-u55-128"), lambda: awkward("ethos-u55-128")]
+)
+def test_a_whole_program_equals_program_run(tmp_path, kernel, make):
+    run = interpreted(program := make(), tmp_path, kernel)
+    for seed in range(3):
+        inputs = noise(program, seed)
+        torch.testing.assert_close(run(*inputs), program.run(*inputs), rtol=0, atol=0)
+
+
+class Sandwich(nn.Module):
+    """The CPU's work lies between two of the NPU's steps, and a tensor waits through all three."""
+
+    def __init__(self, middle):
+        super().__init__()
+        self.first, self.middle = nn.Conv2d(3, 4, 1), middle
+
+    def forward(self, x):
+        y = self.first(x)
+        z = self.middle(y)
+        return self.last(z.flatten(1)) + y[:, 0, 0, :5], z
+
+
+MIDDLES = {
+    "arithmetic": as_module(lambda x: (x * x[:, :1] - 2 * x.flip(3)).clamp(-1, 2).maximum(x / 3)),
+    "functions": as_module(lambda x: x.sin() + x.tanh() + (x.abs() + 1).rsqrt() + x.sigmoid()),
+    "selection": as_module(lambda x: torch.where(x > x.roll(1, 2), x, x.flip(1))[..., ::2]),
+    "reductions": as_module(lambda x: x.amax(1, True) - x.amin(2, True) + x.mean(3, True)),
+    "products": as_module(lambda x: torch.cat([x @ x.mT, x[..., :6] @ x], 3).softmax(-1)),
+    "gather": as_module(
+        lambda x: x.gather(3, x[:, :, :, :4].argmax(3, True).expand(-1, -1, -1, 1))
+    ),
+    "layers": nn.Sequential(
+        seeded(nn.Conv2d, 4, 6, (3, 2), 1, 1, 2),
+        seeded(nn.Conv2d, 6, 6, 3, 1, (1, 2), 1, 6),
+        nn.MaxPool2d(3, 2, 1),
+        seeded(nn.Conv2d, 6, 3, 1),
+        nn.Upsample(scale_factor=1.5, mode="bilinear"),
+    ),
+}
+
+
+def sandwich(middle, target="ethos-u55-128", **options):
+    x, model = randn(24, 3, 6, 7), seeded(Sandwich, middle)
+    model.last = seeded(nn.Linear, middle(model.first(x[:1])).numel(), 5)
+    options |= {"target": target, "calibration": [x], "fallback": "cpu", "on_cpu": "middle"}
+    return tosaic.compile(model, (x[:1],), **options), model, x[:1]
+
+
+@pytest.mark.parametrize("name", MIDDLES)
+def test_cpu_steps_become_builtin_operators(tmp_path, kernel, name):
+    program, model, x = sandwich(MIDDLES[name])
+    assert len(list(program.executable.npu_programs())) == 2
+    results = interpreted(program, tmp_path, kernel)(x)
+    assert sqnr_db(program.run(x), results) > 45
+    assert sqnr_db(model(x), results) > sqnr_db(model(x), program.run(x)) - 1
+
+
+def test_without_a_builtin_the_refusal_offers_the_cut(tmp_path):
+    program, _, _ = sandwich(as_module(lambda x: x.topk(3).values))
+    with pytest.raises(tosaic.InvalidInput, match=r"TopK .* middle(.|\n)*C bundle.*cut"):
+        program.export(tmp_path / "model.tflite")
+
+
+def test_a_board_may_lack_the_operators(tmp_path):
+    program, _, _ = sandwich(nn.Tanh(), "himax-we2", ports={"x": tosaic.PortType("int8")})
+    with pytest.raises(tosaic.InvalidInput, match=r"TANH.*himax-we2 lacks"):
+        program.export(tmp_path / "model.tflite")
