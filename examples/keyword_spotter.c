@@ -1,18 +1,18 @@
 /* The firmware's side of keyword_spotter.py. Call ethosu_init() first. */
 #include "spotter.h"
 
+#include <string.h>
+
 /* Call this after a gap in the sound, so that the model forgets what came before. */
 void start_listening(void)
 {
     spotter_reset();
 }
 
-/* Takes the log energies of the last 20 ms. Returns the word's number, or the driver's error. */
-int hear(const float bands[SPOTTER_INPUT_FRAME_COUNT])
+/* Takes the last 30 ms of PCM. Returns the word's number, or the driver's error. */
+int hear(const int16_t pcm[SPOTTER_INPUT_PCM_COUNT])
 {
-    for (int i = 0; i < SPOTTER_INPUT_FRAME_COUNT; i++) {
-        spotter_input_frame()[i] = spotter_quantize_frame(bands[i]);
-    }
+    memcpy(spotter_input_pcm(), pcm, SPOTTER_INPUT_PCM_COUNT * sizeof *pcm);
     const int status = spotter_invoke();
     if (status != 0) {
         return status;

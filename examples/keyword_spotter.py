@@ -1,10 +1,13 @@
-"""Trains a keyword spotter on whole clips, and compiles it to listen one frame at a time.
+"""Trains a keyword spotter on whole clips, and compiles it to listen to PCM a hop at a time.
 
-So that it needs no download, its keywords are synthetic whistles in noise. For speech, replace
+So that it needs no download, the espeak-ng program speaks its words. For real speech, replace
 `record` with your own clips. keyword_spotter.c is the firmware's side.
 """
 
 import argparse
+import io
+import subprocess
+import wave
 from pathlib import Path
 
 import torch
@@ -13,81 +16,126 @@ from torch.nn import functional as F
 
 import tosaic
 
-WORDS = ["nothing", "rising", "falling", "warbling"]
-RATE, HOP, BANDS = 8000, 160, 32
+WORDS = ["", "yes", "no", "up", "down", "stop", "go"]
+VOICES = [
+    f"{accent}+{x}"
+    for accent in ("en", "en-us")
+    for x in ("m1", "m2", "m3", "m4", "f1", "f2", "f3")
+]
+UNSEEN_VOICES = ["en+m7", "en-us+m6", "en+f5", "en-us+f4"]
+RATE, WINDOW, HOP, BANDS, HOPS = 16000, 512, 480, 32, 22
 
 
-def record(count):
-    """One-second clips as [count, BANDS, 50 frames] of log energy, and the word in each."""
-    words = torch.randint(len(WORDS), (count,))
-    start, pitch, loudness = torch.rand(3, count, 1)
-    progress = (torch.arange(RATE) / RATE - 0.4 - 0.15 * start) / 0.4
-    tunes = torch.stack([0 * progress, progress, 1 - progress, 0.5 + torch.sin(20 * progress) / 2])
-    hertz = 500 + 1000 * pitch + 1500 * tunes[words, torch.arange(count)]
-    heard = (progress > 0) & (progress < 1) & (words[:, None] > 0)
-    whistle = heard * (0.3 + loudness) * torch.sin(2 * torch.pi * hertz.cumsum(1) / RATE)
-    frames = (whistle + 0.5 * torch.randn(count, RATE)).unfold(1, HOP, HOP)
-    energy = torch.fft.rfft(frames * torch.hann_window(HOP)).abs().square()
-    return (F.adaptive_avg_pool1d(energy, BANDS) / 15 + 0.1).log().transpose(1, 2), words
+def speak(word, voice):
+    command = ["espeak-ng", "--stdout", "-z", "-v", voice, word]
+    with wave.open(io.BytesIO(subprocess.check_output(command))) as file:
+        samples = torch.frombuffer(bytearray(file.readframes(RATE * 4)), dtype=torch.int16)
+        return samples.float()[None, None], file.getframerate()
 
 
-class CausalConv(nn.Conv1d):
-    """Pads whole clips while it trains. Afterwards, it keeps the frames that it still needs."""
+def record(count, voices):
+    """Clips of 16-bit PCM, whose level varies by 30 dB, and the word in each."""
+    spoken = [[speak(word, voice) for voice in voices] for word in WORDS[1:]]
+    words, clips = torch.arange(count) % len(WORDS), torch.zeros(count, HOPS * HOP)
+    for clip, word in zip(clips, words, strict=True):
+        if word:
+            samples, rate = spoken[word - 1][torch.randint(len(voices), ())]
+            stretch = RATE / rate * (0.85 + 0.3 * torch.rand(()).item())
+            samples = F.interpolate(samples, scale_factor=stretch, mode="linear").flatten()
+            start = torch.randint(4 * HOP, ())
+            clip[start : start + len(samples)] = samples[: len(clip) - start]
+    level, noise = 10 ** (-1.5 * torch.rand(count, 1)), 500 * torch.rand(count, 1)
+    clips = level * (clips + noise * torch.randn(clips.shape))
+    return clips.round().clamp(-32768, 32767).short(), words
 
-    def __init__(self, inputs, outputs, dilation):
-        super().__init__(inputs, outputs, 3, dilation=dilation)
-        self.register_buffer("history", torch.zeros(1, inputs, 2 * dilation))
 
-    def forward(self, frames):
-        window = torch.cat([self.history.expand(len(frames), -1, -1), frames], 2)
+class History(nn.Module):
+    """Pads whole clips while it trains. Afterwards, it keeps what the next call still needs."""
+
+    def __init__(self, *shape):
+        super().__init__()
+        self.register_buffer("kept", torch.zeros(1, *shape))
+
+    def forward(self, x):
+        joined = torch.cat([self.kept.expand(*x.shape[:-1], -1), x], -1)
         if not self.training:
-            self.history.copy_(window[..., frames.shape[2] :])
-        return super().forward(window).relu()
+            self.kept.copy_(joined[..., x.shape[-1] :])
+        return joined
+
+
+class LogMel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.history = History(WINDOW - HOP)
+        self.register_buffer("window", torch.hann_window(WINDOW))
+        edges = 700 * (torch.logspace(0.05, 1.05, BANDS + 2) - 1)[:, None]  # Even in mels.
+        low, centre, high = edges[:-2], edges[1:-1], edges[2:]
+        hertz = torch.fft.rfftfreq(WINDOW, 1 / RATE)
+        slopes = torch.minimum((hertz - low) / (centre - low), (high - hertz) / (high - centre))
+        self.register_buffer("filters", slopes.clamp(min=0))
+
+    def forward(self, pcm):
+        audio = self.history(pcm / 32768)
+        spectrum = torch.stft(
+            audio, WINDOW, HOP, window=self.window, center=False, return_complex=True
+        )
+        return (self.filters @ spectrum.abs().square() + 1e-6).log() / 4 + 1
 
 
 class Spotter(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.Sequential(*(CausalConv(BANDS, BANDS, rate) for rate in (1, 2, 4, 8)))
-        self.head = nn.Conv1d(BANDS, len(WORDS), 1)
+        self.features, self.network = LogMel(), nn.Sequential()
+        for rate in (1, 2, 4, 4):
+            convolution = nn.Conv1d(BANDS, BANDS, 3, dilation=rate)
+            self.network.extend(
+                [History(BANDS, 2 * rate), convolution, nn.BatchNorm1d(BANDS), nn.ReLU()]
+            )
+        self.network.append(nn.Conv1d(BANDS, len(WORDS), 1))
 
-    def forward(self, frame):
-        return self.head(self.layers(frame))
+    def forward(self, pcm):
+        return self.network(self.features(pcm))
 
 
-def train(clips, words, epochs=6):
+def train(clips, words, epochs=8):
     model = Spotter()
-    optimizer = torch.optim.Adam(model.parameters(), lr=4e-3)
+    features, batches = model.features(clips), epochs * -(-len(clips) // 32)
+    optimizer = torch.optim.Adam(model.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, batches)
     for _ in range(epochs):
         for batch in torch.randperm(len(clips)).split(32):
             optimizer.zero_grad()
-            F.cross_entropy(model(clips[batch])[..., -1], words[batch]).backward()
+            F.cross_entropy(model.network(features[batch])[..., -1], words[batch]).backward()
             optimizer.step()
+            schedule.step()
+    for layer in model.network:  # The statistics are final, and the histories still pad.
+        layer.train(isinstance(layer, History))
     return model
 
 
 def listen(program, clip):
     program.reset()
-    return [program.run(frame) for frame in clip[None].split(1, dim=2)][-1].argmax()
+    return [program.run(hop) for hop in clip[None].split(HOP, dim=1)][-1].argmax()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="ethos-u55-128")
+    parser.add_argument("--clips", type=int, default=105, help="how many to test on")
     parser.add_argument("-o", "--output", type=Path, default=Path("out"))
     options = parser.parse_args()
 
     torch.manual_seed(0)
-    (clips, words), (unseen, answers) = record(768), record(32)
+    (clips, words), (unseen, answers) = record(1024, VOICES), record(options.clips, UNSEEN_VOICES)
     model = train(clips, words)
     whole = model(unseen)[..., -1].argmax(1)
 
-    # The frames go in in order, and None starts the next clip from the initial state.
-    frames = [frame for clip in clips[:12].split(1) for frame in (*clip.split(1, dim=2), None)]
-    program = tosaic.compile(model.eval(), (frames[0],), target=options.target, calibration=frames)
+    # The hops go in in order, and None starts the next clip from the initial state.
+    hops = [hop for clip in clips[:21].split(1) for hop in (*clip.split(HOP, dim=1), None)]
+    program = tosaic.compile(model.eval(), (hops[0],), target=options.target, calibration=hops)
     streamed = torch.stack([listen(program, clip) for clip in unseen])
 
-    print(f"{program.report}\n\nAccuracy on {len(unseen)} unseen clips")
+    print(f"{program.report}\n\nAccuracy on {len(unseen)} clips of unseen voices")
     print(f"  float, whole clips        {(whole == answers).float().mean():.1%}")
     print(f"  NPU, simulated, streaming {(streamed == answers).float().mean():.1%}")
     for name in ("spotter.c", "spotter.tflite"):

@@ -9,6 +9,7 @@ from tosaic.passes.legalization import Legalization, select_by_arithmetic
 from tosaic.passes.lower import lower
 from tosaic.passes.prune import prune
 from tosaic.passes.sharing import share_convolutions
+from tosaic.passes.spectra import normalise_spectra
 from tosaic.passes.tables import fuse_tables
 
 __all__ = ["Layout", "LayoutRequest", "Legalization", "lay_out", "legalize", "lower", "simplify"]
@@ -21,7 +22,7 @@ def simplify(module: Module, floating: bool) -> Module:
         graph = rewrite_graph(graph, algebra.RULES)
         if not floating:
             rules = [attention.recognise_mask, attention.normalise_after_product]
-            graph = rewrite_graph(graph, rules)
+            graph = normalise_spectra(rewrite_graph(graph, rules))
         graph = rewrite_graph(graph, [attention.expand_softmax.given(floating), *algebra.RULES])
         return prune(graph)
 

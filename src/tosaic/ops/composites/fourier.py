@@ -17,10 +17,11 @@ from tosaic.ops.composites.limits import check_working
 
 Parts = Sequence[Node]
 
-_MACS_A_WEIGHT = 64
-"""Fetching a weight takes about as long as this many products at 16 bits."""
-_MACS_AN_ELEMENT = 512
-"""Likewise for the transposes and twiddle factors of one element of a factored transform."""
+_MACS_A_WEIGHT = 128
+"""What a weight costs, in products: 64 to fetch it on Ethos-U55-128, and as much for its flash."""
+_MACS_AN_ELEMENT = 1280
+"""Likewise for each element's transposes and twiddle factors, in a factored transform. Fitted to
+Vela's estimates for 128 to 512 points, in 1 and 48 frames, on Ethos-U55-128 and U85-256."""
 
 
 def dft(
@@ -75,7 +76,7 @@ def stft(parts: Parts, window: Tensor, hop: int, bins: int, gain: float = 1) -> 
         return ops.convolution(x, kernel, None, [hop], [(0, 0)], [1], 1, scale)
 
     with high_precision():
-        return ops.chunks(ops.move_axis(_with_fine_weights(apply, matrix), 1, 2), -1, 2)
+        return ops.chunks(ops.move_axis(with_fine_weights(apply, matrix), 1, 2), -1, 2)
 
 
 def frames(x: Node, size: int, hop: int) -> Node:
@@ -150,10 +151,10 @@ def _as_reals(matrix: Tensor, parts: int, results: int) -> Tensor:
 
 
 def _linear(x: Node, matrix: Tensor) -> Node:
-    return _with_fine_weights(lambda weight, scale: ops.linear(x, weight, None, scale), matrix)
+    return with_fine_weights(lambda weight, scale: ops.linear(x, weight, None, scale), matrix)
 
 
-def _with_fine_weights(apply: Callable[[Tensor, Tensor], Node], matrix: Tensor) -> Node:
+def with_fine_weights(apply: Callable[[Tensor, Tensor], Node], matrix: Tensor) -> Node:
     """The sum of two maps with 8-bit weights, of which the second corrects the first.
 
     One alone would leak a loud bin into the quiet ones, only 50 dB down.

@@ -49,3 +49,10 @@ def triangle(x: Node, diagonal: int, upper: bool) -> Node:
     ones = torch.ones(x.shape[-2:])
     kept = ones.triu(diagonal) if upper else ones.tril(diagonal)
     return ops.where(constant(kept, DType.BOOL), x, 0)
+
+
+def reflected(x: Node, before: int, after: int) -> Node:
+    """Extends the last axis with its mirror images."""
+    last = x.shape[-1] - 1
+    margins = range(before, 0, -1), range(last - 1, last - 1 - after, -1)
+    return ops.concat([ops.take(x, -1, margins[0]), x, ops.take(x, -1, margins[1])], -1)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from tosaic import ops
+from tosaic.compatibility import as_first_release
 from tosaic.importers.torch.table import REARRANGEMENTS, builds, define
 from tosaic.importers.torch.training import warn_if_training
 from tosaic.ir import Node, TensorType, constant, with_axis
@@ -12,6 +13,9 @@ from tosaic.ops.composites import movement
 from tosaic.ops.composites.movement import split
 from tosaic.ops.composites.rearrange import numbered, rearranged
 from tosaic.ops.composites.values import converted
+
+_LONG_MARGIN = 16
+"""Past this, as before an STFT, reversing a margin is cheaper than copying each element."""
 
 REARRANGEMENTS.update(
     """
@@ -61,9 +65,11 @@ def stack(parts: Sequence[Node], dim: int, out: TensorType) -> Node:
 
 
 @builds("pad constant_pad_nd")
-def pad_with_constant(
+def padded(
     x: Node, pad: Sequence[int], value: float | None, out: TensorType, mode: str = "constant"
 ) -> Node | None:
+    if mode == "reflect" and len(pad) == 2 and min(pad) > _LONG_MARGIN and not as_first_release():
+        return movement.reflected(x, *pad)
     if mode != "constant":
         return None
     edges = list(zip(range(x.rank)[::-1], pad[::2], pad[1::2], strict=False))
