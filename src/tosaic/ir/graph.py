@@ -139,6 +139,11 @@ class Graph:
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
     """The names of those slots of state."""
+    stands_for: tuple[str, ...] = ()
+    """If any, this is a proxy for those functions, and only calibration runs it.
+
+    It applies their layers to a whole sequence at once, and returns logits.
+    """
 
     @property
     def arguments(self) -> tuple[Node, ...]:

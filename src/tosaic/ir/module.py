@@ -48,6 +48,21 @@ class Module:
         )
 
     @property
+    def has_proxy(self) -> bool:
+        return any(f.stands_for for f in self.functions.values())
+
+    def without_proxies(self) -> "Module":
+        return replace(
+            self, functions={n: f for n, f in self.functions.items() if not f.stands_for}
+        )
+
+    def by_proxy(self) -> "Module":
+        """With each proxy in place of the functions that it stands for."""
+        replaced = {name for f in self.functions.values() for name in f.stands_for}
+        kept = {name: f for name, f in self.functions.items() if name not in replaced}
+        return replace(self, functions=kept) if replaced else self
+
+    @property
     def arguments(self) -> list[Node]:
         return [x for f in self.functions.values() for x in f.arguments]
 

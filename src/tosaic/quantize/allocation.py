@@ -14,6 +14,7 @@ import numpy as np
 from tosaic.ir import DType, Node
 from tosaic.ops import Conv
 from tosaic.ops.memory import lifetimes
+from tosaic.quantize.bit_budget import at_average_bits
 from tosaic.quantize.costs import CostModel, Width
 from tosaic.quantize.groups import Group
 from tosaic.quantize.layers import WeightQuantizer
@@ -105,10 +106,13 @@ class Allocator:
         int16 = frozenset(candidate.layer for candidate in taken if candidate.layer)
 
         fewer_bits = settings.precision is DType.INT8 or settings.priority_db < 0
-        fewer_bits &= self._costs.compresses_weights
+        fewer_bits = bool(fewer_bits or settings.weight_bits) and self._costs.compresses_weights
         free = [x for x in self._layers if fewer_bits and x.is_free and x not in int16]
         width = self._width(promoted)
-        rms_steps = self._weight_bits(free, width, left, discount)
+        if settings.weight_bits:
+            rms_steps = at_average_bits(free, settings.weight_bits)
+        else:
+            rms_steps = self._weight_bits(free, width, left, discount)
         optional = [candidate for candidate in taken if not candidate.product]
         after = _noise_left(total, taken) + 1e-30
         before = after + sum(candidate.noise_reduction for candidate in optional)

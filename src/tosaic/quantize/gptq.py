@@ -64,7 +64,9 @@ class Gptq:
 
 def _feedback(products: Tensor, damping: float) -> Tensor:
     """Row i is channel i, less its best prediction from the channels after it."""
-    damped = products / products.diagonal().mean() + damping * torch.eye(len(products))
+    products = products / products.diagonal().mean()
+    # Equalisation may amplify a weak channel, so each is damped by its own size.
+    damped = products + damping * (products.diagonal() + 0.01).diag()
     lower = torch.linalg.cholesky(damped.flip(0, 1))
     identity = torch.eye(len(products), dtype=products.dtype)
     inverse = torch.linalg.solve_triangular(lower, identity, upper=False)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tosaic.ir import DType, Node, TensorType
 from tosaic.ops import preserves_scale
+from tosaic.progress import track
 from tosaic.quantize.allocation import Allocator, Trade
 from tosaic.quantize.channels import find_channels
 from tosaic.quantize.costs import CostModel
@@ -110,7 +111,7 @@ class Planner:
         tensors.promote(allocation.promoted, allocation.int32_products)
 
         weights, weight_noise = {}, {}
-        for layer in layers:
+        for layer in track(layers, "Rounding weights"):
             rounding = (
                 16 if layer in allocation.int16_weights else layer.bits,
                 allocation.rms_steps.get(layer),

@@ -10,7 +10,7 @@ from torch import Tensor
 from tosaic.ir import DType, Node, Precision, Quant, TensorType
 from tosaic.ops import Clamp, Conv, Gather, Masked, Table, preserves_scale
 from tosaic.quantize.channels import Channels
-from tosaic.quantize.groups import Group, is_real
+from tosaic.quantize.groups import Group, is_real, real_operands
 from tosaic.quantize.statistics import Statistics
 
 Range = tuple[float, float]
@@ -127,10 +127,10 @@ class Ranges:
             if best < _TAIL:
                 end = max(end, _extrapolated(top, rounding * width))
                 # Nothing after an output dilutes its clipping, so its tail gets a second model.
-                linear = isinstance(self._groups[node].sources[0].op, Conv)
-                if linear and observer.moments is not None:
+                source = self._groups[node].sources[0]
+                if isinstance(source.op, Conv) and observer.moments is not None:
                     end = _by_elements(observer.moments, sign, centre, end, rounding * width)
-                elif node in self._outputs and _is_skewed(sign * observer.subsample):
+                elif node in self._outputs and len(real_operands(source)) > 1:
                     end = max(end, _extrapolated_exponentially(top, rounding * width))
             ends.append(centre + sign * max(end, 0.0) * self._room)
         return ends[0], ends[1]
@@ -254,14 +254,8 @@ def _extrapolated(top: Tensor, budget: float) -> float:
     return math.sqrt(max(squares[-1] + decay * math.log(excess / budget), 0.0))
 
 
-def _is_skewed(values: Tensor) -> bool:
-    """Towards the high end, by more than twice the standard error of a Gaussian's skewness."""
-    scores = (values - values.mean()) / values.std(correction=0)
-    return bool(scores.pow(3).mean() > 2 * math.sqrt(6 / len(values)))
-
-
 def _extrapolated_exponentially(top: Tensor, budget: float) -> float:
-    """Likewise, for a tail that is heavier than a Gaussian's, as that of a mixture is."""
+    """Likewise, for a tail that is heavier than a Gaussian's, as where two tensors combine."""
     count = min(_TAIL, len(top) // 2)
     decay = (top[:count] - top[count]).mean().item() if count else 0.0
     if decay <= 0 or budget <= 0:

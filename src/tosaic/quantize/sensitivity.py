@@ -6,7 +6,7 @@ counts in proportion to its own signal, so noise times sensitivity is a noise-to
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,6 +21,8 @@ from tosaic.quantize.statistics import Statistics
 
 _FEW_PROBES = 4
 _MANY_PROBES = 32
+_MANY_WEIGHTS = 1 << 25
+"""Past this, a linear layer's gradient is not formed: its square is taken as that of its factors."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def along_inputs(conv: Conv, values: Tensor) -> Tensor:
 def probe(statistics: Statistics, thorough: bool) -> Sensitivity:
     """A thorough run sends more probes, and gathers what GPTQ needs."""
     probes, count = _Probes(statistics), _MANY_PROBES if thorough else _FEW_PROBES
-    samples = statistics.few(count)
+    samples = statistics.few(count, probes.module)
     count = max(len(samples), min(count, 2 * _FEW_PROBES))
     for i in track(range(count), "Probing"):
         number = i % len(samples)
@@ -79,20 +81,30 @@ def probe(statistics: Statistics, thorough: bool) -> Sensitivity:
 
 class _Probes:
     def __init__(self, statistics: Statistics) -> None:
-        graph = statistics.graph
+        self.module = statistics.module.by_proxy()
+        graph, uses = self.module.graph, convolutions(self.module.graph)
         self._generator = torch.Generator().manual_seed(0)
-        self._means = {c: _input_means(statistics, uses) for c, uses in convolutions(graph).items()}
+        self._means = {c: _input_means(statistics, uses) for c, uses in uses.items()}
+        large = sum(conv.weight.numel() for conv in uses) > _MANY_WEIGHTS
+        self._factored = {
+            c: x for c, x in uses.items() if large and c.pointwise and not c.depthwise
+        }
         self._trainable = {
             conv: replace(conv, weight=_leaf(conv.weight), bias=_leaf(conv.bias))
             for conv in self._means
+            if conv not in self._factored
         }
         self._originals: dict[Node, Node] = {}
         self._graph = rebuild(graph, self._differentiable)
-        self._roots, self._masks = _roots(statistics), statistics.masks
+        self._roots, self._masks = _roots(graph, statistics), statistics.masks
+        self._logits = {
+            y for f in self.module.functions.values() if f.stands_for for y in f.results
+        }
         self._tabled = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Table)}
         sources = [node for group in distinct(statistics.groups) for node in group.sources]
         self._squares = {node: torch.zeros(node.shape[-1:] or 1) for node in sources}
         self._powers = dict(self._squares)
+        self._probed = [node for node in sources if node in graph.users]
         self._peaks = {conv: conv.weight.flatten(1).abs().amax(1).square() for conv in self._means}
         self._sums: dict[Conv, list[Tensor]] = {}
         self._products: dict[Conv, Tensor] = {}
@@ -123,21 +135,41 @@ class _Probes:
             evaluate(self._graph, sample, watch)
         if not self._roots:
             return
-        seeds = [self._signs(node) * weight for node, weight in self._roots.items()]
-        wanted = [values[node] for node in self._squares]
+        seeds = [self._seed(node, values[node].detach()) for node in self._roots]
+        wanted = [values[node] for node in self._probed]
         wanted += [x for conv in self._trainable.values() for x in (conv.weight, conv.bias)]
         roots = [values[node] for node in self._roots]
         gradients = iter(torch.autograd.grad(roots, wanted, seeds, materialize_grads=True))
-        for node, total in self._squares.items():
-            value, depth = values[node].detach(), len(total)
-            gradient = next(gradients) * (value != 0)  # Zero is stored exactly.
+        at_results = {}
+        for node in self._probed:
+            value, total, gradient = values[node].detach(), self._squares[node], next(gradients)
+            if node.op in self._factored:
+                at_results[node] = gradient
+            gradient, depth = gradient * (value != 0), len(total)  # Zero is stored exactly.
             self._squares[node] = total + gradient.reshape(-1, depth).square_().sum(0)
             self._powers[node] = self._powers[node] + value.reshape(-1, depth).square().mean(0)
         for conv in self._trainable:
             self._add_weight_gradients(conv, next(gradients), next(gradients), half)
+        for conv, uses in self._factored.items():
+            x = torch.cat([values[y.inputs[0]].detach().flatten(0, -2) for y in uses])
+            self._add_factors(
+                conv, x, torch.cat([at_results[y].flatten(0, -2) for y in uses]), half
+            )
 
-    def _signs(self, node: Node) -> Tensor:
-        return torch.randint(2, node.shape, generator=self._generator, dtype=torch.float32) * 2 - 1
+    def _seed(self, node: Node, value: Tensor) -> Tensor:
+        signs = torch.randint(2, node.shape, generator=self._generator, dtype=torch.float32) * 2 - 1
+        if node not in self._logits:
+            return signs * self._roots[node]
+        # These have the covariance of Fisher's information, so the noise is twice the mean KL.
+        probabilities = value.softmax(-1)
+        signs *= (probabilities * (node.shape[-1] / node.size)).sqrt()
+        return signs - probabilities * signs.sum(-1, keepdim=True)
+
+    def _add_factors(self, conv: Conv, x: Tensor, gradient: Tensor, half: int | None) -> None:
+        x, squares = x - self._means[conv], gradient.square()
+        weighted = x * (squares @ self._peaks[conv]).sqrt()[:, None]
+        rows, columns = x.square().sum(1) @ squares, weighted.square().sum(0)
+        self._add(conv, [rows, columns, torch.zeros(2)], lambda: weighted, half)
 
     def _add_weight_gradients(
         self, conv: Conv, gradient: Tensor, bias_gradient: Tensor, half: int | None
@@ -147,18 +179,25 @@ class _Probes:
         squares = gradient.square().sum((1, 2))
         alike = torch.stack([_neighbours(gradient, axis) for axis in (1, 2)])
         sums = [squares.sum(1), self._peaks[conv] @ squares, alike]
+        sizes = self._peaks[conv].sqrt()[:, None, None, None]
+        self._add(conv, sums, lambda: (gradient * sizes).flatten(0, 2), half)
+
+    def _add(
+        self, conv: Conv, sums: list[Tensor], samples: Callable[[], Tensor], half: int | None
+    ) -> None:
+        """`samples` has a column for each input channel, and GPTQ learns from their products."""
         before = self._sums.get(conv, [torch.zeros(())] * 3)
         self._sums[conv] = [a + b for a, b in zip(sums, before, strict=True)]
-        depth = gradient.shape[3]
+        depth = conv.weight.shape[3]
         if half is not None and 1 < depth <= MAX_CHANNELS:
-            rows = (gradient * self._peaks[conv].sqrt()[:, None, None, None]).reshape(-1, depth)
+            rows = samples()
             if conv not in self._products:
                 self._products[conv] = torch.zeros(2, depth, depth)
             self._products[conv][half].addmm_(rows.T, rows)
 
     def result(self, count: int) -> Sensitivity:
         weights = {}
-        for conv, sums in self._sums.items():
+        for conv, sums in track(self._sums.items(), "Weighing the layers"):
             rows, columns, alike = (x.nan_to_num(0, 0, 0) for x in sums)
             down, across = (alike / (rows.sum() + 1e-30)).clamp(-0.95, 0.95).tolist()
             shares = columns / (columns.sum() + 1e-30)
@@ -189,13 +228,12 @@ def _neighbours(gradient: Tensor, axis: int) -> Tensor:
     )
 
 
-def _roots(statistics: Statistics) -> dict[Node, float]:
+def _roots(graph: Graph, statistics: Statistics) -> dict[Node, float]:
     """Where probes start, each with its weight.
 
     No gradient passes a decision, such as an argmax or a staircase, so what it reads counts as an
     output too.
     """
-    graph = statistics.graph
     roots = [node for node in graph.outputs if is_real(node)]
     for node in graph.nodes:
         if not is_real(node) or _is_staircase(node, statistics):

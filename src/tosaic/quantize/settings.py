@@ -22,3 +22,5 @@ class Settings:
     """Whether only tensors far smaller than the largest may."""
     promote_ports: bool = False
     """Whether inputs and outputs may."""
+    weight_bits: float | None = None
+    """What a weight is to take on average, once it is compressed."""

@@ -114,9 +114,10 @@ class Statistics:
     def graph(self) -> Graph:
         return self.module.graph
 
-    def few(self, count: int) -> list[list[Tensor]]:
-        """Inputs for `graph`, each of which holds a sample of every function."""
-        picked = [kept[:: max(len(kept) // count, 1)][:count] for kept in self.samples.values()]
+    def few(self, count: int, module: Module | None = None) -> list[list[Tensor]]:
+        """Inputs for a module's `graph`, each of which holds a sample of every function."""
+        each = (self.samples[name] for name in (module or self.module).functions)
+        picked = [kept[:: max(len(kept) // count, 1)][:count] for kept in each]
         rounds = range(max(map(len, picked)))
         return [[x for samples in picked for x in samples[i % len(samples)]] for i in rounds]
 

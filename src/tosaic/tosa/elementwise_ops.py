@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -185,11 +187,14 @@ class Rescale(TosaOp):
         error_if(self, self.output_unsigned and x.dtype.bits > 16, x)
         return TensorType(x.shape, DType.UINT8 if self.output_unsigned else self.dtype)
 
+    @cached_property
+    def _factors(self) -> tuple[Tensor, Tensor]:
+        return torch.from_numpy(np.array(self.multiplier)), torch.from_numpy(np.array(self.shift))
+
     def evaluate(self, x: Tensor) -> Tensor:
         mask = (1 << 8 * x.element_size()) - 1 if self.input_unsigned else -1
         value = (x.long() & mask).sub_(self.input_zp & mask)
-        multiplier, shift = torch.tensor(self.multiplier), torch.tensor(self.shift)
-        scaled = apply_scale(value, multiplier, shift, self.rounding_mode == "DOUBLE_ROUND")
+        scaled = apply_scale(value, *self._factors, self.rounding_mode == "DOUBLE_ROUND")
         dtype, zero = (
             (DType.UINT8, self.output_zp & 255)
             if self.output_unsigned

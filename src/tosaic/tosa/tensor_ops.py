@@ -26,6 +26,10 @@ Edges = tuple[int, int, int, int]
 _FEATURES = (DType.INT8, DType.INT16, DType.FLOAT32)
 _CACHED_WEIGHTS = 1 << 17
 """So many are widened at a time, which keeps the copy in the processor's cache."""
+_FEW_PIXELS = 8
+"""With so few, widening the weights takes longer than multiplying by them."""
+_EXACT_TERMS = 1024
+"""Float32 holds a sum of so many products of two bytes exactly."""
 
 
 def _window_counts(x: TensorType, span: Pair, stride: Pair, pad: Edges) -> Pair:
@@ -43,6 +47,19 @@ def _summed(total: Tensor, x: Tensor) -> Tensor:
     """A float64 sum in the accumulator's type. 53 bits hold every integer accumulator exactly."""
     kinds = {torch.int8: torch.int32, torch.int16: torch.int64, torch.float32: torch.float32}
     return total.to(kinds[x.dtype])
+
+
+def _by_bytes(x: Tensor, zero_point: int, weight: Tensor) -> Tensor:
+    """(x − zero_point) @ weight.T, exactly. Widening weights to float32 takes half the time."""
+    low = x.to(torch.int8)
+    high = (x.int() - low >> 8) if x.dtype is torch.int16 else torch.ones_like(x[:1])
+    rows, total = torch.cat([low.float(), high.float()]), torch.zeros((), dtype=torch.float64)
+    for part, columns in zip(
+        rows.split(_EXACT_TERMS, 1), weight.split(_EXACT_TERMS, 1), strict=True
+    ):
+        blocks = columns.split(_CACHED_WEIGHTS // columns.shape[1])
+        total = total + torch.cat([block.float() @ part.T for block in blocks]).T.double()
+    return total[: len(x)] + total[len(x) :] * (256 if x.dtype is torch.int16 else -zero_point)
 
 
 @dataclass(frozen=True)
@@ -76,6 +93,10 @@ class Conv2d(_Convolution):
         return self._result(x, bias, self.span(*weight.shape[1:3]), weight.shape[0])
 
     def evaluate(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        plain = (*weight.shape[1:3], *self.stride, *self.pad, self.weight_zp) == (1,) * 4 + (0,) * 5
+        if plain and not x.is_floating_point() and x[..., 0].numel() <= _FEW_PIXELS:
+            total = _by_bytes(x.flatten(0, 2), self.input_zp, weight.flatten(1))
+            return _summed(total.reshape(*x.shape[:3], -1) + bias, x)
         image = _padded(x.double() - self.input_zp, self.pad).permute(0, 3, 1, 2)
         blocks = weight.split(max(_CACHED_WEIGHTS // weight[0].numel(), 64))
         kernels = (block.double().sub_(self.weight_zp).permute(0, 3, 1, 2) for block in blocks)

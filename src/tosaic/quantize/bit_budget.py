@@ -1,0 +1,28 @@
+"""Shares a given average of bits a weight among layers, by reverse water-filling."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tosaic.quantize.layers import WeightQuantizer
+
+_BITS_AT_ONE_STEP = 2.25
+"""A Gaussian of one step has an entropy of 2.05 bits, and Vela's code takes about 0.2 more."""
+_FEWEST_STEPS = 1.0
+
+
+def at_average_bits(layers: Sequence[WeightQuantizer], bits: float) -> dict[WeightQuantizer, float]:
+    """The RMS of each layer's integer weights, at which each weight adds the same noise."""
+    if not layers:
+        return {}
+    sizes = np.array([layer.conv.weight.numel() for layer in layers])
+    most = np.log2([layer.full_rms_steps for layer in layers])
+    level = most + np.log2([layer.full_noise for layer in layers] / sizes) / 2
+    low, high = -64.0, 64.0
+    for _ in range(32):
+        middle = (low + high) / 2
+        steps = np.minimum(np.maximum(level + middle, np.log2(_FEWEST_STEPS)), most)
+        fits = np.average(steps, weights=sizes) + _BITS_AT_ONE_STEP <= bits
+        low, high = (middle, high) if fits else (low, middle)
+    chosen = zip(layers, steps, most, strict=True)
+    return {layer: float(f"{2**x:.3g}") for layer, x, full in chosen if x < full}

@@ -1,0 +1,133 @@
+"""From a stock model of transformers to a program that generates."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+from tosaic import api
+from tosaic.errors import InvalidInput
+from tosaic.importers import Imported
+from tosaic.importers.loading import import_model
+from tosaic.ir import Graph, rewrite_graph
+from tosaic.progress import shown
+from tosaic.targets import Target
+from tosaic.transformers import calls
+from tosaic.transformers.decoding import DECODE, ENCODE, PREFILL, Generation, LanguageModel
+from tosaic.transformers.entry_points import SCORE, with_entry_points
+from tosaic.transformers.grouped_heads import multiply_by_shared_heads
+from tosaic.transformers.positions import tabulate
+from tosaic.transformers.residual import rotate_residual
+
+MOST_WEIGHTS = 600_000_000
+"""A compile holds about a dozen copies of a byte for each."""
+MOST_CONTEXT = 2048
+"""Calibration holds the attention of a whole context, which grows as its square."""
+_TEXT_BITS = 5.5
+"""See docs/generation.md for what each number of bits costs."""
+
+
+def compile(
+    model: PreTrainedModel,
+    *,
+    calibration: Iterable[Any],
+    target: str | Target = "ethos-u85-256",
+    context: int = 128,
+    prefill: int = 8,
+    weight_bits: float | None = None,
+    sram: int | str | None = None,
+    verify: bool = True,
+    progress: bool = True,
+) -> LanguageModel:
+    """Compiles a causal language model or Whisper, which is never modified.
+
+    Args:
+        calibration: Texts as `input_ids`, or Whisper's `input_features`, which fix its window.
+        context: The most tokens in a sequence, prompt included.
+        prefill: How many tokens of a prompt each call of that method takes.
+        weight_bits: What a weight takes on average. By default 5.5 for text, and 8 for Whisper.
+    """
+    settings = _settings(model, context)
+    if not (isinstance(prefill, int) and 1 < prefill <= context):
+        raise InvalidInput(f"prefill={prefill!r} is no part of the context", "give 2 or more, as 8")
+    position, token = torch.tensor([0]), torch.zeros(1, 1, dtype=torch.long)
+    methods: dict[str, tuple[Any, ...]]
+    with shown(progress):
+        if model.config.is_encoder_decoder:
+            features = calls.clips(calibration)
+            entered = with_entry_points(model, context, features[0])
+            rows = calls.transcribed(entered, features, settings)
+            methods, stream = {ENCODE: (features[0],)}, calls.speech_calls(features, rows)
+        else:
+            entered, rows = (
+                with_entry_points(model, context, None),
+                calls.passages(calibration, settings),
+            )
+            methods = {PREFILL: (rows[0][:, :prefill], position)}
+            stream, weight_bits = calls.text_calls(rows, prefill), weight_bits or _TEXT_BITS
+        methods = {SCORE: (rows[0],), **methods, DECODE: (token, position)}
+        program = api.compile(
+            _prepared(import_model(entered, methods=methods), model.config.hidden_size, context),
+            target=target,
+            calibration=list(stream),
+            precision="int16",
+            weight_bits=weight_bits or 8,
+            fallback="cpu",
+            sram=sram,
+            verify=verify,
+        )
+    return LanguageModel(program, settings)
+
+
+@torch.no_grad()
+def _prepared(imported: Imported, depth: int, context: int) -> Imported:
+    def prepare(name: str, graph: Graph) -> Graph:
+        graph = rewrite_graph(graph, [multiply_by_shared_heads])
+        if name in (PREFILL, DECODE):
+            tokens, position = graph.arguments
+            return tabulate(graph, position, context - tokens.size + 1)
+        return replace(graph, stands_for=(PREFILL, DECODE)) if name == SCORE else graph
+
+    module = imported.checked().module
+    module = replace(module, functions={n: prepare(n, f) for n, f in module.functions.items()})
+    narrow = ENCODE not in module.functions  # A transcript is short, and its encoder is the cost.
+    return replace(imported, module=rotate_residual(module, depth, narrow))
+
+
+def _settings(model: Any, context: int) -> Generation:
+    if not (isinstance(model, PreTrainedModel) and model.can_generate()):
+        raise InvalidInput(
+            f"a {type(model).__name__} is not a model of transformers that generates",
+            "load it with AutoModelForCausalLM or AutoModelForSpeechSeq2Seq",
+        )
+    if (count := model.num_parameters()) > MOST_WEIGHTS:
+        cause = f"the model has {count:,} weights, and the limit is {MOST_WEIGHTS:,}"
+        raise InvalidInput(cause, "choose a smaller model")
+    config, given = model.config, model.generation_config
+    limits = (getattr(config, x, None) for x in ("max_position_embeddings", "max_target_positions"))
+    most = min([MOST_CONTEXT, *filter(None, limits)])
+    if not (isinstance(context, int) and 1 < context <= most):
+        cause = f"context={context!r}, and the limit for this model is {most:,} tokens"
+        raise InvalidInput(cause, f"give a whole number from 2 to {most}")
+
+    def tokens(name: str) -> list[int]:
+        value = getattr(given, name, None)
+        return [] if value is None else [value] if isinstance(value, int) else list(value)
+
+    start, languages = [], {}
+    if config.is_encoder_decoder:
+        languages = _languages(getattr(given, "lang_to_id", None) or {})
+        task = [given.task_to_id["transcribe"]] if languages else []
+        start = [*tokens("decoder_start_token_id"), *task, *tokens("no_timestamps_token_id")]
+    hidden = map(tokens, ("eos_token_id", "suppress_tokens", "begin_suppress_tokens"))
+    end, suppressed, first = ([x for x in each if x < config.vocab_size] for each in hidden)
+    return Generation(context, config.vocab_size, end, suppressed, first, start, languages)
+
+
+def _languages(tokens: Mapping[str, int]) -> dict[str, int]:
+    """By code, as "en", and by name."""
+    codes = {token.strip("<|>"): number for token, number in tokens.items()}
+    return codes | {name: codes[code] for name, code in TO_LANGUAGE_CODE.items() if code in codes}

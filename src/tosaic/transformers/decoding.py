@@ -1,0 +1,166 @@
+"""Greedy decoding over a program's entry points."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tosaic import compiled
+from tosaic.choices import choose
+from tosaic.compiled import Program
+from tosaic.errors import InvalidInput
+from tosaic.export.c_bundle import Extension
+from tosaic.export.formats import export
+from tosaic.program.folder import SavedFolder, json_bytes
+from tosaic.progress import track
+
+PREFILL, DECODE, ENCODE = "prefill", "decode", "encode"
+SETTINGS = "generation.json"
+
+
+@dataclass(frozen=True)
+class Generation:
+    """What decoding needs of the model's configuration."""
+
+    context: int
+    vocabulary: int
+    end: Sequence[int] = ()
+    suppressed: Sequence[int] = ()
+    suppressed_first: Sequence[int] = ()
+    start: Sequence[int] = ()
+    """For Whisper, the prompt. The language's token, if there are any, goes after the first."""
+    languages: dict[str, int] = field(default_factory=dict)
+
+
+class LanguageModel(Program):
+    """A program that generates. Each sequence starts at position 0, which empties the cache."""
+
+    def __init__(self, program: Program, generation: Generation) -> None:
+        super().__init__(program.executable, program.report)
+        self._generation = generation
+
+    def logits(self, input_ids: Tensor, input_features: Tensor | None = None) -> Tensor:
+        """[batch, tokens, vocabulary], a token at a time. Whisper needs its features too."""
+        rows, results = self._rows(input_ids, 0), []
+        for tokens, features in zip(rows, self._clips(input_features, len(rows)), strict=True):
+            self._encode(features)
+            steps = track(list(enumerate(tokens)), "Decoding")
+            results.append(torch.stack([self._decode(token, i) for i, token in steps]))
+        return torch.stack(results)
+
+    def generate(
+        self, inputs: Tensor, max_new_tokens: int | None = None, *, language: str | None = None
+    ) -> Tensor:
+        """As transformers' greedy search: a prompt and what follows it, or Whisper's transcript.
+
+        By default it runs until the model ends the text or the context is full.
+        """
+        if ENCODE not in self.methods:
+            if language is not None:
+                raise InvalidInput("only Whisper takes a language", "leave it out")
+            prompts = self._rows(inputs, max_new_tokens or 1)
+            texts = [[*x, *self._continued(x, max_new_tokens)] for x in prompts]
+        else:
+            texts = [self._transcript(x, max_new_tokens, language) for x in self._clips(inputs)]
+        longest, filler = max(map(len, texts)), [*self._generation.end, 0][0]
+        return torch.tensor([x + [filler] * (longest - len(x)) for x in texts], dtype=torch.long)
+
+    def export(self, path: str | os.PathLike[str], format: str | None = None) -> list[Path]:
+        """A C bundle also gets the greedy loop."""
+        loop = Extension("generate", asdict(self._generation))
+        return export(self.executable, Path(path), format, self.report, [loop])
+
+    def _files(self) -> dict[str, bytes]:
+        return super()._files() | {SETTINGS: json_bytes(asdict(self._generation))}
+
+    def _transcript(self, features: Any, most: int | None, language: str | None) -> list[int]:
+        self._encode(features)
+        (first, *rest), known = self._generation.start, self._generation.languages
+        if language is not None:
+            rest.insert(0, known[choose("language", language, known)] if known else -1)
+        elif known:
+            tokens = sorted(set(known.values()))
+            rest.insert(0, tokens[int(self._decode(first, 0)[tokens].argmax())])
+        (prompt,) = self._rows(torch.tensor([first, *(x for x in rest if x >= 0)]), most or 1)
+        return [x for x in self._continued(prompt, most) if x not in self._generation.end]
+
+    def _continued(self, prompt: list[int], most: int | None) -> Iterator[int]:
+        settings, last = self._generation, len(prompt) - 1
+        self._prefill(prompt[:last])
+        token, stop = prompt[last], settings.context if most is None else last + most
+        for position in track(range(last, stop), "Generating"):
+            logits = self._decode(token, position)
+            hidden = [
+                *settings.suppressed,
+                *(settings.suppressed_first if position == last else ()),
+            ]
+            logits[hidden] = -torch.inf
+            yield (token := int(logits.argmax()))
+            if token in settings.end:
+                return
+
+    def _prefill(self, tokens: list[int]) -> None:
+        """A last chunk is filled up with tokens whose rows are written again before any is seen."""
+        done = 0
+        if prefill := self.methods.get(PREFILL):
+            size = prefill.inputs[0].shape[1]
+            while done < len(tokens) and done + size <= self._generation.context:
+                chunk = (tokens[done : done + size] + [0] * size)[:size]
+                prefill.run(torch.tensor([chunk]), torch.tensor([done]))
+                done += size
+        for position in range(done, len(tokens)):
+            self._decode(tokens[position], position)
+
+    def _decode(self, token: int, position: int) -> Tensor:
+        logits: Tensor = self.methods[DECODE].run(torch.tensor([[token]]), torch.tensor([position]))
+        return logits[0, 0]
+
+    def _encode(self, features: Tensor | None) -> None:
+        if features is not None:
+            self.methods[ENCODE].run(features)
+
+    def _rows(self, ids: Any, more: int) -> list[list[int]]:
+        """The last of `more` tokens needs no row of the cache."""
+        rows = token_rows(ids, self._generation.vocabulary, "input_ids")
+        context, needed = self._generation.context, len(rows[0]) + max(more - 1, 0)
+        if needed > context:
+            raise InvalidInput(
+                f"this needs {needed} positions, and the program was compiled for {context}",
+                f"use fewer tokens, or compile with context={needed}",
+            )
+        return rows
+
+    def _clips(self, features: Any, count: int = 1) -> list[Tensor | None]:
+        if (features is None) == (ENCODE in self.methods):
+            raise InvalidInput(
+                "Whisper needs input_features, and no other model takes them",
+                "pass them only if the program has an encode method",
+            )
+        if features is None:
+            return [None] * count
+        features = torch.as_tensor(features)
+        return list(features.reshape(-1, *features.shape[-2:]).split(1))
+
+
+def load(folder: str | os.PathLike[str]) -> LanguageModel:
+    """A language model that was saved. `tosaic.load` gives its methods alone."""
+    saved = SavedFolder(Path(folder))
+    if SETTINGS not in saved:
+        raise InvalidInput(f"{folder} holds no language model", "open it with tosaic.load")
+    return LanguageModel(compiled.load(folder), Generation(**json.loads(saved.read(SETTINGS))))
+
+
+def token_rows(ids: Any, vocabulary: int, what: str) -> list[list[int]]:
+    tokens = torch.atleast_2d(torch.as_tensor(ids))
+    if tokens.is_floating_point() or tokens.dim() > 2 or not tokens.numel():
+        cause = f"{what} is {tokens.dtype} of shape {list(tokens.shape)}"
+        raise InvalidInput(cause, "pass a tokeniser's input_ids, with at least one token")
+    if tokens.min() < 0 or tokens.max() >= vocabulary:
+        cause = f"{what} holds a token outside the model's vocabulary of {vocabulary:,}"
+        raise InvalidInput(cause, "use the model's own tokeniser")
+    return tokens.tolist()
