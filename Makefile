@@ -27,7 +27,7 @@ format: .venv/has-dev
 	$(BIN)/ruff format .
 
 # The tests of an extra are skipped until it is installed.
-extras: .venv/has-executorch .venv/has-onnx .venv/has-vgf
+extras: .venv/has-executorch .venv/has-onnx .venv/has-transformers .venv/has-vgf
 
 .venv/with-torch:
 	$(PYTHON) -m venv .venv

@@ -41,6 +41,7 @@ def compile(
     calibration: Iterable[Any] | None = None,
     precision: str | None = None,
     overrides: Mapping[str | type, str] | None = None,
+    weight_bits: float | None = None,
     layout: str = "contiguous",
     ports: Mapping[str, Camera | PortType] | None = None,
     effort: str = "default",
@@ -72,6 +73,7 @@ def compile(
         calibration: Real inputs, as tuples, tensors or dicts. A DataLoader works. It is read once.
         precision: The activations' type: "int8", "int16", or "float32" for a float target.
         overrides: "int8", "int16" or "int4" (weights) for a module, by name pattern or by type.
+        weight_bits: What a weight is to take on average, on a target that compresses them.
         layout: "channels_last" lets ports that hold images or signals have channels last.
         ports: By name, a `Camera` for an input that takes raw frames, or a port's `PortType`.
         effort: "max" spends compile time on fewer cycles and better numbers.
@@ -104,6 +106,7 @@ def compile(
         target=resolved,
         precision=precision_for(resolved, precision),
         overrides={by_name(key): value for key, value in (overrides or {}).items()},
+        weight_bits=weight_bits,
         layout=choose("layout", layout, ["contiguous", "channels_last"]),
         effort=choose("effort", effort, ["default", "max"]),
         optimize=choose("goal to optimize", optimize, ["speed", "size"]),

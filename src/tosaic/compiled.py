@@ -89,13 +89,7 @@ class Program:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the program into a folder, new or not. If this fails, the folder is as it was."""
-        files = vgf_files(self.executable)
-        files["report.json"] = self.report.to_json().encode()
-        files["report.html"] = self.report.to_html().encode()
-        if self.recipe is not None:
-            files["recipe.json"] = self.recipe.encode()
-        if self.preprocessing:
-            files["preprocessing.json"] = self.preprocessing.to_json().encode()
+        files = self._files()
         entries = write_executable(self.executable, files)
         write_folder(Path(folder), entries | {"host_ops": self.report.host_ops}, files)
 
@@ -111,6 +105,17 @@ class Program:
         named = len(methods := self.methods) > 1
         listed = "; ".join(f"{name * named}{method!r}" for name, method in methods.items())
         return f"<Program for {self.target}: {listed}>"
+
+    def _files(self) -> dict[str, bytes]:
+        """What a saved folder holds beside the executable."""
+        files = vgf_files(self.executable)
+        files["report.json"] = self.report.to_json().encode()
+        files["report.html"] = self.report.to_html().encode()
+        if self.recipe is not None:
+            files["recipe.json"] = self.recipe.encode()
+        if self.preprocessing:
+            files["preprocessing.json"] = self.preprocessing.to_json().encode()
+        return files
 
     @property
     def _main(self) -> EntryPoint:

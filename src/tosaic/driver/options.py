@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tosaic.choices import choose
@@ -26,6 +26,7 @@ class Options:
     target: Target
     precision: str
     overrides: Mapping[str, str] = field(default_factory=dict)
+    weight_bits: float | None = None
     layout: str = "contiguous"
     effort: str = "default"
     optimize: str = "speed"
@@ -70,7 +71,10 @@ class Options:
         floors = [x for x in (self.min_sqnr_db, self.min_metric) if x is not None]
         if not all(map(math.isfinite, floors)):
             raise InvalidInput("an accuracy floor must be a finite number", "give one such as 30")
-        decides = bool(floors or self.overrides)
+        bits = self.weight_bits
+        if bits is not None and not (isinstance(bits, int | float) and 3 <= bits <= 8):
+            raise InvalidInput(f"weight_bits cannot be {bits!r}", "give a number from 3 to 8")
+        decides = bool(floors or self.overrides or bits)
         if self.target.floating and (decides or self.recipe):
             raise InvalidInput(
                 f"{self.target} computes in float32, so nothing is quantised",
@@ -85,7 +89,8 @@ class Options:
     @property
     def settings(self) -> Settings:
         precision, small = DType[self.precision.upper()], self.optimize == "size"
-        return Settings(self.target.name, self.layout, precision, self.overrides, spare_sram=small)
+        settings = Settings(self.target.name, self.layout, precision, self.overrides)
+        return replace(settings, spare_sram=small, weight_bits=self.weight_bits)
 
     @property
     def goals(self) -> Goals:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,12 @@ from tosaic.driver.calibration import Calibration, validator_without_calibration
 from tosaic.driver.candidate import Candidate, Context, Planned
 from tosaic.driver.floors import FloorSearch
 from tosaic.driver.options import Options
-from tosaic.driver.samples import Batcher, read_samples
+from tosaic.driver.samples import Batcher, Stream, read_samples
 from tosaic.driver.search import Found, Search
 from tosaic.driver.sharing import SharedSamples
-from tosaic.driver.validation import Accuracy
+from tosaic.driver.validation import Accuracy, Validator
 from tosaic.errors import GoalNotMet, InvalidInput
-from tosaic.ir import DType
+from tosaic.ir import DType, Instance
 from tosaic.quantize import Finding, Recipe
 
 _CLIPPED_DB = 3.0
@@ -54,6 +55,8 @@ def select(context: Context, calibration: Iterable[Any] | None) -> Selection:
         typed = module
     elif calibration is None and quantize.arrives_quantised(module):
         typed = quantize.apply_given_scales(module)
+    elif module.has_proxy:
+        return _calibrated_by_proxy(context, read())
     elif isinstance(calibration, SharedSamples):
         return _calibrated(*calibration.calibrated(context, read))
     else:
@@ -85,6 +88,24 @@ def _calibrated(context: Context, calibration: Calibration) -> Selection:
     warnings += diagnosis.warnings + found.warnings
     recipe = chosen.plan.recipe
     return Selection(chosen, recipe, diagnosis.modules, found.notes, warnings, before_refit, search)
+
+
+def _calibrated_by_proxy(context: Context, stream: Stream) -> Selection:
+    """For a model that is too large to search over. Its first sequence only measures accuracy."""
+    module, boundary, samples = context.module, context.boundary, iter(stream)
+    unseen = list(takewhile(bool, samples))
+    calibrator = quantize.Calibrator(module)
+    instance = Instance(module, calibrator.observe)
+    for sample in samples:
+        if sample:
+            instance(boundary.enter(sample))
+        else:
+            instance.reset()
+    statistics, costs = calibrator.statistics(), context.backend.cost_model
+    plan = quantize.Planner(statistics, costs, thorough=True).plan(context.options.settings)
+    typed = quantize.apply(module, plan.recipe).module.without_proxies()
+    validator = Validator(boundary, unseen, set(unseen), ())
+    return Selection(Candidate(context, validator, typed))
 
 
 def _clips_unseen_samples(candidate: Planned) -> bool:

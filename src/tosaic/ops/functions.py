@@ -74,7 +74,10 @@ class Table(Pointwise):
             return tosa.Table()(x, constant(entries, DType.INT8)).typed(out)
         fine_out, knots = _at_16_bits(out), torch.arange(-32768, 32769, 128)
         if wide_range.is_wide(x):
-            entries = _gentle(self._entries(x.type, fine_out, wide_range.stored_at(knots)))
+            stored = wide_range.stored_at(knots)
+            if not self.evaluate(stored[:1]).isfinite():  # The model's epsilon has rounded to 0.
+                stored[0] = 0.25
+            entries = _gentle(self._entries(x.type, fine_out, stored))
             return convert(_interpolate(wide_range.logarithmic_index(x), entries, fine_out), out)
         x = convert(x, _at_16_bits(x.type))
         entries = _gentle(self._entries(x.type, fine_out, knots))

@@ -13,7 +13,7 @@ _FEWEST_STEPS = 1.0
 
 def at_average_bits(layers: Sequence[WeightQuantizer], bits: float) -> dict[WeightQuantizer, float]:
     """The RMS of each layer's integer weights, at which each weight adds the same noise."""
-    if not layers:
+    if not layers or bits >= 8:
         return {}
     sizes = np.array([layer.conv.weight.numel() for layer in layers])
     most = np.log2([layer.full_rms_steps for layer in layers])

@@ -22,7 +22,7 @@ from tosaic.quantize.statistics import Statistics
 _FEW_PROBES = 4
 _MANY_PROBES = 32
 _MANY_WEIGHTS = 1 << 25
-"""Past this, a linear layer's gradient is not formed: its square is taken as that of its factors."""
+"""Past this, a linear layer's gradient is not formed: its square comes from its two factors."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Rotates a transformer's residual stream, in the weights of the layers that write and read it.
 
 A norm does not notice a rotation, and one spreads the few very large channels over all the others.
-The normalised stream then fits 8 bits, which the NPU reads twice as fast as 16, and the weights lose
-their outliers too. See QuaRot (Ashkboos et al., 2024).
+The normalised stream then fits 8 bits, which the NPU reads twice as fast as 16, and the weights
+lose their outliers too. See QuaRot (Ashkboos et al., 2024).
 """
 
 import math
