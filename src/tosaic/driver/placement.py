@@ -72,7 +72,9 @@ class _Placer:
         self._prices: dict[object, tuple[float, float]] = {}
 
     def run(self) -> Graph:
-        graph = rewrite_graph(self._graph, [_slice_before_permuting, _compose_gathers, *algebra.RULES])
+        graph = rewrite_graph(
+            self._graph, [_slice_before_permuting, _compose_gathers, *algebra.RULES]
+        )
         written = {_unshaped(y) for y in graph.state_out.values()}
         asked = cache(lambda origin: bool(matching(self._options.on_cpu, origin)))
 

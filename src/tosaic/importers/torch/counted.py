@@ -41,7 +41,9 @@ class Counted:
                 counts.append((i, axis, added.setdefault(length.count, len(results) + len(added))))
         outputs += added
         live = set(in_order([*outputs, *writes]))
-        flags = [x.overflows for x in lengths.selections.values() if x.overflows and x.source in live]
+        flags = [
+            x.overflows for x in lengths.selections.values() if x.overflows and x.source in live
+        ]
         if not flags:
             return Counted(outputs, tuple(counts))
         with derived_from(flags[0]):
@@ -56,7 +58,9 @@ class Counted:
             while name in (y.name for y in outputs):
                 name += "_"
             outputs.append(Tensorlike(name, (1,), torch.int32))
-        return replace(interface, outputs=tuple(outputs), counts=self.counts, overflow=self.overflow)
+        return replace(
+            interface, outputs=tuple(outputs), counts=self.counts, overflow=self.overflow
+        )
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,10 @@ def call_kernel(
     custom = host.Custom(
         str(op),
         kernel.function,
-        tuple(None if isinstance(x, Tensor) else float(x) if k in reals else x for k, x in named.items()),
+        tuple(
+            None if isinstance(x, Tensor) else float(x) if k in reals else x
+            for k, x in named.items()
+        ),
         tuple(str(x.dtype).removeprefix("torch.") for x in tensors),
         tuple(tuple(x.shape) for x in tensors),
         results[0],

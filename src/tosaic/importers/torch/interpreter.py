@@ -30,7 +30,6 @@ from tosaic.importers.torch.calls import (
     reads_only_types,
     split,
 )
-from tosaic.importers.torch.host_ops import call_kernel
 from tosaic.importers.torch.lengths import Lengths
 from tosaic.importers.torch.origins import origin_of
 from tosaic.importers.torch.refusals import (

@@ -79,7 +79,9 @@ class Lengths:
         """NotImplemented, if no such length has a part in it."""
         op, recorded = call.target, call.meta.get("val")
         if isinstance(recorded, torch.SymInt | torch.SymBool | torch.SymFloat):
-            if self._known.keys().isdisjoint(_expression(recorded).atoms() | {_expression(recorded)}):
+            if self._known.keys().isdisjoint(
+                _expression(recorded).atoms() | {_expression(recorded)}
+            ):
                 return NotImplemented
             return self._length(recorded) or _Uncomputed()
         if not isinstance(op, OpOverload) or not op._schema.returns:
@@ -130,7 +132,9 @@ class Lengths:
             for axis, length in axes.items():
                 size = like.shape[axis]
                 if isinstance(size, torch.SymInt) and not _expression(size).is_Integer:
-                    size = (self._length(size) or self._known.setdefault(_expression(size), length)).bound
+                    size = (
+                        self._length(size) or self._known.setdefault(_expression(size), length)
+                    ).bound
                 x = ops.pad(x, axis, 0, int(size) - x.shape[axis])
             shape = x.shape if axes else [self._bound(size) for size in like.shape]
             meta = torch.empty(shape, dtype=like.dtype, device="meta")
@@ -189,7 +193,9 @@ class Lengths:
             return None
         for i, length in c.own.items():  # A negative index counts from the true end.
             if i in given and not indexing.is_position(given[i]):
-                given[i] = ops.where(ops.greater(0, given[i]), ops.add(given[i], length.count), given[i])
+                given[i] = ops.where(
+                    ops.greater(0, given[i]), ops.add(given[i], length.count), given[i]
+                )
         picked = indexing.index(c.x, [given.get(i) for i in range(max(given) + 1)])
         if picked is None and not others:
             picked = indexing.index_select(c.x, axis, given[axis])
@@ -252,7 +258,9 @@ class Lengths:
         if axis is None or (length := c.own.get(axis % c.x.rank)) is None:
             return None
         rows = ops.reshape(ops.move_axis(c.x, axis, -1), (-1, length.bound))
-        return [(y, {}) for y in ordering.best(rows, 1, "max" in c.name, length.count)][c.name.startswith("arg") :]
+        return [(y, {}) for y in ordering.best(rows, 1, "max" in c.name, length.count)][
+            c.name.startswith("arg") :
+        ]
 
     _argmin = _argmax
 
@@ -273,7 +281,10 @@ class Lengths:
 
     def _arange(self, c: "_Call") -> "_Results":
         end = c.named["end"]
-        if not isinstance(end, Length) or (c.named.get("start", 0), c.named.get("step", 1)) != (0, 1):
+        if not isinstance(end, Length) or (c.named.get("start", 0), c.named.get("step", 1)) != (
+            0,
+            1,
+        ):
             return None
         return [(as_node(torch.arange(end.bound)), {0: end})]
 
@@ -349,7 +360,7 @@ class _Call:
         sizes_only = {"size", "shape", "sizes", *["other"] * pointwise}.issuperset(self._numbers)
         if not sizes_only or any(isinstance(x, _Uncomputed) for x in tree_leaves(self.named)):
             return False
-        if pointwise or name in _EACH_ELEMENT or "other" in self.named and name in ("max", "min"):
+        if pointwise or name in _EACH_ELEMENT or ("other" in self.named and name in ("max", "min")):
             return True
         if name in _RESHAPES:
             before, after = self.own, self._lengths.axes(self.result)

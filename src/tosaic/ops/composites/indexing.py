@@ -196,7 +196,11 @@ def max_unpool(x: Node, indices: Node, output_size: Sequence[int]) -> Node | Non
     if as_first_release() or value is None or not one_each or hits.size != x.size * hits.shape[2]:
         return None
     planes = math.prod(x.shape[: -len(output_size)])
-    if len(value.unique()) != hits.size // planes or hits.shape[0] != planes or value.max() >= cells:
+    if (
+        len(value.unique()) != hits.size // planes
+        or hits.shape[0] != planes
+        or value.max() >= cells
+    ):
         return None
     spread = ops.where(hits, ops.reshape(x, (planes, -1, 1)), 0)
     positions = torch.zeros(planes, cells, dtype=torch.long)

@@ -96,7 +96,9 @@ def padded_with(x: Node, lengths: dict[int, Length], fill: float) -> Node:
     return x
 
 
-def reduced(x: Node, lengths: dict[int, Length], fill: float, reduce: Callable[[Node], Node]) -> Node:
+def reduced(
+    x: Node, lengths: dict[int, Length], fill: float, reduce: Callable[[Node], Node]
+) -> Node:
     """Padding may be infinite here, so the NPU must not see it."""
     return on_cpu(reduce(padded_with(x, lengths, fill)))
 

@@ -50,7 +50,9 @@ def _deform_conv2d(
     """The CPU gathers each pixel's taps, and the NPU multiplies them by the weights."""
     _require_cpu("a deformable convolution")
     window = (stride_h, stride_w), (pad_h, pad_w), (dilation_h, dilation_w)
-    patches = DeformedPatches((weight.shape[2], weight.shape[3]), *window)(x, offset, *[mask] * use_mask)
+    patches = DeformedPatches((weight.shape[2], weight.shape[3]), *window)(
+        x, offset, *[mask] * use_mask
+    )
     parts = ops.chunks(ops.reshape(patches, (*patches.shape[:3], -1)), 3, groups)
     weights, biases = known(weight, "weight").flatten(1), known(bias, "bias")
     layers = zip(parts, weights.chunk(groups), biases.chunk(groups), strict=True)
