@@ -39,11 +39,13 @@ __all__ = [
     "evaluate",
     "explore",
     "load",
+    "nms",
     "register_decomposition",
+    "register_kernel",
 ]
 
 if TYPE_CHECKING:
-    from tosaic.api import check, compile, register_decomposition
+    from tosaic.api import check, compile, nms, register_decomposition, register_kernel
     from tosaic.compiled import Program, load
     from tosaic.ports.camera import Camera
     from tosaic.ports.port import Port
@@ -55,7 +57,9 @@ else:
     _HOMES = {
         "check": "api",
         "compile": "api",
+        "nms": "api",
         "register_decomposition": "api",
+        "register_kernel": "api",
         "compare": "questions",
         "evaluate": "questions",
         "explore": "questions",

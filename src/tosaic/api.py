@@ -11,6 +11,7 @@ from tosaic.choices import choose
 from tosaic.compatibility import as_first_release, following_recipe
 from tosaic.compiled import Program
 from tosaic.driver import compile_imported
+from tosaic.driver.cutting import cut
 from tosaic.driver.joined_outputs import split_joined_outputs
 from tosaic.driver.obstacles import find_obstacles
 from tosaic.driver.options import Options, byte_count, cpu_for, precision_for, seconds
@@ -20,6 +21,7 @@ from tosaic.errors import InvalidInput, Obstacle, Unsupported
 from tosaic.fallback import compile_split, needs_executorch
 from tosaic.importers.loading import Arguments, Model, import_model
 from tosaic.importers.torch import register_decomposition
+from tosaic.importers.torch.host_ops import nms, register_kernel
 from tosaic.ir import FORWARD
 from tosaic.ops.host import with_cpu
 from tosaic.ports.camera import Camera
@@ -29,7 +31,7 @@ from tosaic.quantize.given import arrives_as_int16
 from tosaic.quantize.overrides import by_name
 from tosaic.targets import Target, resolve_target
 
-__all__ = ["check", "compile", "register_decomposition"]
+__all__ = ["check", "compile", "nms", "register_decomposition", "register_kernel"]
 
 
 def compile(
@@ -58,6 +60,7 @@ def compile(
     fallback: str | None = None,
     on_cpu: Iterable[str | type] | str = (),
     capacity: int | None = None,
+    cut_at: Iterable[str | type] | str = (),
     prefetch: bool = False,
     verify: bool = True,
     dump: str | os.PathLike[str] | None = None,
@@ -90,6 +93,7 @@ def compile(
         fallback: "cpu" leaves to the CPU what the target cannot run, or runs more slowly.
         on_cpu: Modules that the CPU is to run, in float, by name pattern or by type.
         capacity: The most rows that a selection by the data keeps, such as boxes over a threshold.
+        cut_at: Modules whose results become the outputs. What follows them is left out.
         prefetch: Rewrites the NPU's commands to fetch weights ahead, into the SRAM that is spare.
         verify: Runs the NPU's commands on an emulator, and compares them with the TOSA graph.
         dump: A folder for the graph as text, after each stage.
@@ -120,7 +124,7 @@ def compile(
         recipe=recipe,
         ports=ports or {},
         cpu=cpu_for(fallback, on_cpu, capacity),
-        on_cpu=tuple(map(by_name, [on_cpu] if isinstance(on_cpu, str | type) else on_cpu)),
+        on_cpu=_names(on_cpu),
         verify=verify,
         prefetch=prefetch,
         dump=dump,
@@ -130,6 +134,7 @@ def compile(
         options = replace(options, cpu=None) if as_first_release() else options
         with with_cpu(options.cpu):
             imported = import_model(model, example_inputs, methods)
+        imported = cut(imported, _names(cut_at)) if cut_at else imported
         calibration = seen_samples(model) if calibration is None else calibration
         if precision is None and not resolved.floating and arrives_as_int16(imported.module):
             options = replace(options, precision="int16")
@@ -159,3 +164,7 @@ def check(
     except Unsupported as error:
         return error.obstacles
     return find_obstacles(graph, resolved, precision)
+
+
+def _names(modules: Iterable[str | type] | str) -> tuple[str, ...]:
+    return tuple(map(by_name, [modules] if isinstance(modules, str | type) else modules))

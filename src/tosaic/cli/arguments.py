@@ -106,9 +106,6 @@ def _explore(parser: ArgumentParser) -> None:
 def _compilation(parser: ArgumentParser) -> None:
     """What `compile` and `explore` share."""
     parser.add_argument(
-        "--fallback", choices=("cpu",), help="run what the target cannot on ExecuTorch's kernels"
-    )
-    parser.add_argument(
         "--prefetch", action="store_true", help="fetch weights ahead, into the SRAM that is spare"
     )
     parser.add_argument(
@@ -128,6 +125,15 @@ def _compilation(parser: ArgumentParser) -> None:
         help="int8, int16 or int4 for a module's name, pattern or class; repeatable",
     )
 
+    add = parser.add_argument_group("the CPU").add_argument
+    add("--fallback", choices=("cpu",), help="for what the target cannot run, or runs more slowly")
+    add("--capacity", type=_count, metavar="N", help="the most rows that a selection keeps")
+    for flag, meaning in (
+        ("--on-cpu", "run this module on the CPU, in float"),
+        ("--cut-at", "make this module's results the outputs"),
+    ):
+        add(flag, action="append", default=[], metavar="MODULE", help=f"{meaning}; repeatable")
+
     add = parser.add_argument_group("speed and memory").add_argument
     for flag, choices, meaning in (
         ("--layout", ("contiguous", "channels_last"), "the device's order for image ports"),
@@ -135,6 +141,8 @@ def _compilation(parser: ArgumentParser) -> None:
         ("--optimize", ("speed", "size"), "size minimises SRAM"),
     ):
         add(flag, choices=choices, default=choices[0], help=f"{meaning} (default: %(default)s)")
+
+    add("--weight-bits", type=_number, metavar="BITS", help="for each weight, on average")
 
     add = parser.add_argument_group("ports").add_argument
     add(

@@ -81,6 +81,8 @@ class _Placer:
         def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
             in_place = node in written and isinstance(node.op, host.Scatter)
             node = node.reading(inputs)
+            if isinstance(node.op, OnCpu):
+                return node
             if node.inputs and asked(node.origin) and not _is_neutral(node):
                 return _on_cpu(node)
             if not isinstance(node.op, host.HostOp | ops.Gather):

@@ -1,10 +1,11 @@
-"""A method that is one TOSA graph, for the formats whose runtime copies state in and out."""
+"""One TOSA graph and its ports, for the formats whose runtime copies state in and out."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from tosaic.errors import InvalidInput
+from tosaic.ir import Node
 from tosaic.ports.port import Port, State
 from tosaic.program import Executable
 from tosaic.program.memory import with_unread_inputs
@@ -37,6 +38,20 @@ class Deployment:
         assert step
         state = executable.slots(signature.reads), executable.slots(signature.writes)
         return Deployment(step, executable.target, signature.inputs, signature.outputs, *state)
+
+    @staticmethod
+    def of_step(step: TosaStep, target: Target) -> "Deployment":
+        """Of one step among several, whose tensors are only stored values."""
+
+        def ports(nodes: tuple[Node, ...]) -> tuple[Port, ...]:
+            return tuple(
+                Port(
+                    f"tensor {i}", i, x.shape, (*range(x.rank),), x.shape, str(x.dtype), None, None
+                )
+                for i, x in enumerate(nodes)
+            )
+
+        return Deployment(step, target, ports(step.graph.inputs), ports(step.graph.outputs), (), ())
 
     @property
     def graph_inputs(self) -> tuple[Port | State, ...]:

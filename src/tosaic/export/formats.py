@@ -12,7 +12,8 @@ from tosaic.export.tflite import tflite_file
 from tosaic.export.vgf import vgf_file
 from tosaic.extras import import_extra
 from tosaic.files import replace_files
-from tosaic.program import Executable, plan_memory
+from tosaic.program import Executable
+from tosaic.program.steps import CpuStep, DelegateStep, ExecuTorchStep
 from tosaic.report import Report
 
 _ONE_METHOD: dict[str, Callable[[Executable], bytes]] = {
@@ -39,10 +40,15 @@ def export(
             f"end it in .c, .pte, .tflite, .vgf or .tosa, or give a format: {', '.join(FORMATS)}",
         )
     format = choose("format", format or suffix, FORMATS)
-    whole = all(method.only_step for method in executable.methods.values())
-    if not (whole or (format in ("c", "tflite") and plan_memory(executable))):
-        replace_files(path.parent, {path.name: _divided_pte(executable, format, report.host_ops)})
+    steps = [step for method in executable.methods.values() for step in method.steps]
+    if any(isinstance(step, DelegateStep | ExecuTorchStep) for step in steps):
+        replace_files(path.parent, {path.name: _stored_pte(executable, format, report.host_ops)})
         return [path]
+    if format in ("vgf", "tosa") and any(isinstance(step, CpuStep) for step in steps):
+        raise InvalidInput(
+            f"a .{format} file cannot hold operators left to the CPU: {_listed(report.host_ops)}",
+            'export another format, or compile without fallback="cpu"',
+        )
     if format in _ONE_METHOD and len(executable.methods) > 1:
         raise _several_methods(executable, format)
     check_loadable(executable, format, report)
@@ -73,11 +79,15 @@ def _several_methods(executable: Executable, format: str) -> InvalidInput:
     return InvalidInput(f"a .{format} file holds one method, and this program has {names}", fix)
 
 
-def _divided_pte(executable: Executable, format: str, host_ops: Sequence[str]) -> bytes:
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(dict.fromkeys(names))
+
+
+def _stored_pte(executable: Executable, format: str, host_ops: Sequence[str]) -> bytes:
+    """Of a program with an operator that only ExecuTorch has a kernel for."""
     if format != "pte":
-        names = ", ".join(dict.fromkeys(host_ops))
         raise InvalidInput(
-            f"only a .pte file with float ports can hold operators left to the CPU: {names}",
+            f"only a .pte file with float ports can hold these operators: {_listed(host_ops)}",
             "export a .pte file, or remove the obstacles that `tosaic check` lists",
         )
     if executable.pte is None:

@@ -1,7 +1,7 @@
 """A CPU step as TFLite Micro's built-in operators.
 
 Reals are computed in float32, as the C bundle computes them, and so are truths, as 0 and 1. The
-kernels round and sum in their own ways, so a result may differ from `program.run` in its last place.
+kernels round and sum in their own ways, so a result may differ from `program.run` by one step.
 """
 
 import math
@@ -169,8 +169,8 @@ def _refusal(node: Node) -> InvalidInput:
     return InvalidInput(
         f"TFLite Micro has no built-in operator for the {type(op).__name__} that the CPU runs in "
         f"{where}",
-        "export a C bundle, which holds it; or cut the model before it, with "
-        "tosaic.compile(cut=...), and do the rest in the firmware",
+        "export a C bundle, which holds it; or end the model before it, with cut_at, "
+        "and do the rest in the firmware",
     )
 
 

@@ -44,7 +44,6 @@ def overridden(graph: Graph, overrides: Mapping[str, str]) -> dict[Node, DType]:
 def matches_nothing(key: str, names: list[str]) -> InvalidInput:
     nearest = " or ".join(get_close_matches(key, names, cutoff=0.5))
     return InvalidInput(
-        f"the override {key!r} matches no module that is left once batch norms and the like "
-        "have been folded",
+        f"{key!r} matches no module that is left once batch norms and the like have been folded",
         f"did you mean {nearest}?" if nearest else "name a module that the report lists",
     )

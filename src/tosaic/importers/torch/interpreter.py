@@ -30,6 +30,7 @@ from tosaic.importers.torch.calls import (
     reads_only_types,
     split,
 )
+from tosaic.importers.torch.host_ops import call_kernel
 from tosaic.importers.torch.lengths import Lengths
 from tosaic.importers.torch.origins import origin_of
 from tosaic.importers.torch.refusals import (
@@ -238,7 +239,8 @@ class Interpreter(TorchDispatchMode):
             is_complex = any(
                 isinstance(x, Tensor) and x.is_complex() for x in tree_leaves([named, likes])
             )
-            built = table.build(op, nodes, type_of(likes[0]), is_complex)
+            built = call_kernel(op, named, nodes, list(map(type_of, likes)))
+            built = built or table.build(op, nodes, type_of(likes[0]), is_complex)
             if built is None and is_complex and (by_parts := decomposition(op, likes[0])):
                 built = self._decomposed(by_parts, op, named, likes)
             if built is None and not is_complex and name in table.REARRANGEMENTS:

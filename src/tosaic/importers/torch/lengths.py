@@ -125,16 +125,16 @@ class Lengths:
         return self._known.setdefault(x, Length(bound(term.bound for term in terms), count))
 
     def _tensors(self, results: Sequence[tuple[Node, Axes]], recorded: Any) -> Any:
-        """Binds the results' symbols. One that is bound already has the same count."""
+        """Binds the results' symbols. One that is bound already keeps its bound."""
 
         def tensor(like: Tensor) -> Traced:
             x, axes = next(given)
             for axis, length in axes.items():
                 size = like.shape[axis]
                 if isinstance(size, torch.SymInt) and not _expression(size).is_Integer:
-                    size = (
-                        self._length(size) or self._known.setdefault(_expression(size), length)
-                    ).bound
+                    size = (self._length(size) or length).bound
+                    # The same count, from this call: a shortened search then replaces the whole.
+                    self._known[_expression(like.shape[axis])] = Length(size, length.count)
                 x = ops.pad(x, axis, 0, int(size) - x.shape[axis])
             shape = x.shape if axes else [self._bound(size) for size in like.shape]
             meta = torch.empty(shape, dtype=like.dtype, device="meta")

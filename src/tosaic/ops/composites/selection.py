@@ -53,7 +53,8 @@ class Selected:
 
     def first(self, count: int) -> "Selected":
         """The search need not keep more than these."""
-        assert isinstance(op := self.source.op, host.Nonzero | host.Nms)
+        op = self.source.op
+        assert isinstance(op, host.Nonzero | host.Nms)
         return Selected.of(replace(op, capacity=count)(*self.source.inputs), False)
 
 

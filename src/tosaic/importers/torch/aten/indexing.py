@@ -12,8 +12,9 @@ define({
     "index_put _unsafe_index_put": indexing.index_put,
     "scatter.src scatter.value": scatter,
     "embedding": lambda weight, indices, **_: index_select(weight, 0, indices),
-    "max_unpool2d": indexing.max_unpool,
-    "max_unpool3d": lambda x, indices, output_size, **_: indexing.max_unpool(x, indices, output_size),
+    "max_unpool2d max_unpool3d": lambda x, indices, output_size, **_: (
+        indexing.max_unpool(x, indices, output_size)
+    ),
     "one_hot": lambda x, out, **_: one_hot(x, out.shape[-1]),
     "scatter_add": lambda x, dim, index, src: scatter(x, dim, index, src, adds=True),
     "scatter.reduce": lambda x, dim, index, src, reduce: (

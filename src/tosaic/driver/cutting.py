@@ -1,0 +1,54 @@
+"""Ends a model at some of its modules, whose results become its outputs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch.utils._pytree import tree_structure
+
+from tosaic.errors import InvalidInput
+from tosaic.importers import Imported, Interface, Tensorlike
+from tosaic.ir import DType, Graph, Node
+from tosaic.ir.graph import in_order
+from tosaic.quantize.overrides import matches_nothing, matching
+
+
+def cut(imported: Imported, names: Sequence[str]) -> Imported:
+    if len(imported.interfaces) > 1:
+        raise InvalidInput("cut_at needs a model with one method", "return earlier from each")
+    ((function, graph),) = imported.module.functions.items()
+    results = [y for name in names for y in _results(graph, name)]
+    # State that only the dropped layers read goes with them.
+    live, size = set(in_order(results)), 0
+    while size < (size := len(live)):
+        slots = [slot for slot, x in graph.state_in.items() if x in live]
+        live.update(in_order((y for slot, y in graph.state_out.items() if slot in slots), live))
+    reads = {slot: x for slot, x in graph.state_in.items() if x in live}
+    writes = {slot: y for slot, y in graph.state_out.items() if slot in reads}
+    ends = (*graph.arguments, *reads.values()), (*results, *writes.values())
+    module = replace(
+        imported.module,
+        functions={function: Graph(*ends, tuple(reads), tuple(writes))},
+        state={slot: imported.module.state[slot] for slot in reads},
+    )
+    outputs = tuple(
+        Tensorlike(f"output_{i}" if results[1:] else "output", y.shape, _torch_dtype(y))
+        for i, y in enumerate(results)
+    )
+    nesting = tree_structure((0,) * len(results) if results[1:] else 0)
+    interface = Interface(imported.interfaces[function].inputs, outputs, nesting, {})
+    return replace(imported, module=module, interfaces={function: interface}, exported=None)
+
+
+def _results(graph: Graph, name: str) -> list[Node]:
+    """What a module computes and the rest of the model reads, in the order of its first use."""
+    inside = {node: None for node in graph.nodes if node.inputs and matching([name], node.origin)}
+    if not inside:
+        known = {x for node in graph.nodes for module in node.origin.modules for x in module}
+        raise matches_nothing(name, sorted(known))
+    read = (x for node in graph.nodes if node not in inside for x in node.inputs)
+    return [x for x in dict.fromkeys([*read, *graph.results]) if x in inside]
+
+
+def _torch_dtype(node: Node) -> torch.dtype:
+    return torch.int64 if node.dtype is DType.INT32 else node.dtype.storage

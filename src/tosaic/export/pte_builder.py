@@ -1,0 +1,189 @@
+"""Builds the methods of an ExecuTorch program. Importing this needs the executorch extra."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from executorch.exir import schema
+from executorch.exir.tensor import get_scalar_type, scalar_type_enum
+from torch.utils._pytree import tree_structure, treespec_dumps
+
+from tosaic.ir import Shape
+from tosaic.ports.port import State
+from tosaic.targets.allocation import Allocator, aligned
+
+PRIVATE, SHARED = 1, 2
+"""Planned memories, numbered as ExecuTorch's share_mutable_buffers numbers them."""
+_LISTS = (schema.IntList, schema.TensorList, schema.OptionalTensorList)
+
+
+class Contents:
+    """What methods refer to by index. Among buffers, index 0 stands for a tensor with no data."""
+
+    def __init__(self) -> None:
+        self.payloads: list[Any] = []
+        self.constants = {b"": 0}
+        self.initial_values = [schema.Buffer(b"")]
+
+    def constant(self, data: bytes) -> int:
+        return self.constants.setdefault(data, len(self.constants))
+
+
+@dataclass(eq=False)
+class _Block:
+    """The memory of a tensor and of its views."""
+
+    size: int
+    memory: int
+    tensors: list[Any] = field(default_factory=list)
+    times: list[int] = field(default_factory=list)
+
+
+class MethodBuilder:
+    """Values go by their indices."""
+
+    def __init__(self, name: str, contents: Contents) -> None:
+        self._contents = contents
+        self._blocks: dict[int, _Block] = {}
+        self._chain = schema.Chain(inputs=[], outputs=[], instructions=[], stacktrace=None)
+        self.plan = schema.ExecutionPlan(
+            name=name,
+            container_meta_type=None,
+            values=[],
+            inputs=[],
+            outputs=[],
+            chains=[self._chain],
+            operators=[],
+            delegates=[],
+            non_const_buffer_sizes=[0],
+        )
+
+    def value(self, value: Any) -> int:
+        self.plan.values.append(schema.EValue(value))
+        return len(self.plan.values) - 1
+
+    def tensor(
+        self, shape: Shape, dtype: str, order: Shape | None = None, memory: int = PRIVATE
+    ) -> int:
+        return self._placed(_tensor(shape, dtype, order), memory=memory)
+
+    def view(self, of: int, shape: Shape, dtype: str, order: Shape | None = None) -> int:
+        """The same bytes, as another tensor."""
+        return self._placed(_tensor(shape, dtype, order), self._blocks[of])
+
+    def own_state(self, slot: State) -> int:
+        buffers = self._contents.initial_values
+        buffers.append(schema.Buffer(slot.initial_bytes))
+        return self._placed(_tensor(slot.device_shape, slot.dtype, data=len(buffers) - 1))
+
+    def initial_value(self, slot: State) -> int:
+        data = self._contents.constant(slot.initial_bytes)
+        return self.value(_tensor(slot.device_shape, slot.dtype, data=data))
+
+    def kernel(self, name: str, arguments: Sequence[Any], result: int) -> None:
+        """An argument is a value's index, or else a new value."""
+        indices = [x if isinstance(x, int) else self.value(x) for x in arguments]
+        # The result comes twice: as the `out` argument, and as what the kernel returns.
+        self._call(schema.Operator(name, "out"), [*indices, result, result])
+
+    def copy(self, source: int, result: int) -> None:
+        self.kernel("aten::clone", [source, schema.Null()], result)
+
+    def fill(self, tensor: int, shape: Shape, value: float) -> None:
+        sizes = schema.IntList([self.value(schema.Int(size)) for size in shape])
+        kind = {bool: schema.Bool, int: schema.Int, float: schema.Double}[type(value)]
+        self.kernel("aten::full", [sizes, kind(value)], tensor)
+
+    def delegate(self, backend: str, payload: bytes, arguments: list[int]) -> None:
+        payloads = self._contents.payloads
+        reference = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, len(payloads))
+        payloads.append(schema.BackendDelegateInlineData(payload))
+        self.plan.delegates.append(schema.BackendDelegate(backend, reference, compile_specs=[]))
+        self._emit(schema.DelegateCall(len(self.plan.delegates) - 1, arguments), arguments)
+
+    def inline(self, program: Any, inputs: Sequence[int]) -> list[int]:
+        """Copies in the kernel calls of another program's only method, and returns its results."""
+        (plan,), base = program.execution_plan, len(self.plan.values)
+        given = {x: self._blocks[ours] for x, ours in zip(plan.inputs, inputs, strict=True)}
+        for index, value in enumerate(x.val for x in plan.values):
+            if isinstance(value, _LISTS):
+                self.value(replace(value, items=[x + base * (x >= 0) for x in value.items]))
+            elif not isinstance(value, schema.Tensor):
+                self.value(value)
+            elif value.data_buffer_idx:
+                data = self._contents.constant(
+                    program.constant_buffer[value.data_buffer_idx].storage
+                )
+                self.value(replace(value, data_buffer_idx=data))
+            else:
+                self._placed(replace(value), given.get(index))
+        for call in (x.instr_args for x in plan.chains[0].instructions):
+            self._call(plan.operators[call.op_index], [base + x for x in call.args])
+        return [base + y for y in plan.outputs]
+
+    @contextmanager
+    def unless(self, condition: int) -> Iterator[None]:
+        """The only jump is taken on false, so it takes two to skip the body on true."""
+        self._emit(schema.JumpFalseCall(condition, len(self._chain.instructions) + 2))
+        self._emit(skip := schema.JumpFalseCall(self.value(schema.Bool(False)), 0))
+        yield
+        skip.destination_instruction = len(self._chain.instructions)
+
+    def finish(self) -> Any:
+        inputs, outputs = tuple(self.plan.inputs), tuple(self.plan.outputs)
+        nestings: tuple[object, ...] = (inputs, {}), outputs[0] if len(outputs) == 1 else outputs
+        self.plan.container_meta_type = schema.ContainerMetadata(
+            *(treespec_dumps(tree_structure(nesting)) for nesting in nestings)
+        )
+        self._plan_memory()
+        return self.plan
+
+    def _plan_memory(self) -> None:
+        """Ports and state keep their places throughout, and other tensors share theirs."""
+        ports = {self._blocks.get(x) for x in (*self.plan.inputs, *self.plan.outputs)}
+        allocators = {block.memory: Allocator() for block in self._blocks.values()}
+        for block in dict.fromkeys(self._blocks.values()):
+            lasts = block in ports or block.memory == SHARED or block.tensors[0].data_buffer_idx
+            times = [0, len(self._chain.instructions)] if lasts or not block.times else block.times
+            offset = allocators[block.memory].allocate(block.size, range(times[0], times[-1] + 1))
+            for tensor in block.tensors:
+                tensor.allocation_info = schema.AllocationDetails(block.memory, offset, 0)
+        memories = range(max(allocators, default=0) + 1)
+        self.plan.non_const_buffer_sizes = [allocators.get(x, Allocator()).size for x in memories]
+
+    def _placed(self, tensor: Any, block: _Block | None = None, memory: int = PRIVATE) -> int:
+        size = math.prod(tensor.sizes) * get_scalar_type(tensor.scalar_type).itemsize
+        index = self.value(tensor)
+        self._blocks[index] = block or _Block(aligned(size), memory)
+        self._blocks[index].tensors.append(tensor)
+        return index
+
+    def _call(self, operator: Any, arguments: list[int]) -> None:
+        if operator not in self.plan.operators:
+            self.plan.operators.append(operator)
+        self._emit(schema.KernelCall(self.plan.operators.index(operator), arguments), arguments)
+
+    def _emit(self, call: Any, arguments: Sequence[int] = ()) -> None:
+        for argument in arguments:
+            value = self.plan.values[argument].val
+            for x in value.items if isinstance(value, _LISTS) else [argument]:
+                if x in self._blocks:
+                    self._blocks[x].times.append(len(self._chain.instructions))
+        self._chain.instructions.append(schema.Instruction(call))
+
+
+def _tensor(shape: Shape, dtype: str, order: Shape | None = None, data: int = 0) -> Any:
+    return schema.Tensor(
+        scalar_type=scalar_type_enum(getattr(torch, dtype)),
+        storage_offset=0,
+        sizes=list(shape),
+        dim_order=list(order or range(len(shape))),
+        requires_grad=False,
+        layout=0,
+        data_buffer_idx=data,
+        allocation_info=None,
+        shape_dynamism=schema.TensorShapeDynamism.STATIC,
+    )

@@ -1,0 +1,125 @@
+"""A CPU step as calls of ExecuTorch's portable kernels. Importing this needs that extra.
+
+ExecuTorch traces each operator's own float meaning. Its kernels round, sum and break ties in their
+own ways, so a result may differ from `program.run` in its last place.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from executorch import exir
+from torch import Tensor, nn
+
+from tosaic import ops
+from tosaic.errors import InvalidInput
+from tosaic.importers.torch.tracing import hushed
+from tosaic.ir import DType, Graph, Node, Op, TensorType
+from tosaic.ops import host
+from tosaic.ops.sampling import RoiAlign
+from tosaic.ports.port import Port
+from tosaic.targets.cpu import stored_type
+
+_REAL = TensorType((), DType.FLOAT32)
+_ONLY_IN_C = (host.Nms, host.Custom, RoiAlign)
+_SELECTING = (ops.Permute, ops.Take, ops.Gather, host.Scatter)
+
+
+def step_program(graph: Graph) -> Any:
+    for node in graph.nodes:
+        if isinstance(node.op, host.OnCpu) and isinstance(node.op.op, _ONLY_IN_C):
+            raise InvalidInput(
+                f"ExecuTorch has no kernel for the {type(node.op.op).__name__} that the CPU runs "
+                f"in {node.origin}",
+                "export a C bundle, which holds it; or end the model before it, with cut_at",
+            )
+
+    def run(*inputs: Tensor) -> tuple[Tensor, ...]:
+        values = dict(zip(graph.inputs, inputs, strict=True))
+        for node in graph.nodes:
+            if node not in values:
+                values[node] = _stored(node, [values[x] for x in node.inputs])
+        return tuple(values[y].clone(memory_format=torch.contiguous_format) for y in graph.outputs)
+
+    return _traced(
+        run, [torch.zeros(x.shape, dtype=stored_type(x).dtype.storage) for x in graph.inputs]
+    )
+
+
+def trim_program(port: Port, dtype: str, axes: Sequence[int]) -> Any:
+    """Takes a padded result and the count along each axis, and gives it at its true length."""
+
+    def run(x: Tensor, *counts: Tensor) -> Tensor:
+        y = x.permute([port.permutation.index(axis) for axis in range(x.dim())])
+        for axis, count in zip(axes, counts, strict=True):
+            y = y.index_select(axis, (torch.arange(port.shape[axis]) < count).nonzero()[:, 0])
+        return y
+
+    padded = torch.zeros([port.shape[x] for x in port.permutation], dtype=getattr(torch, dtype))
+    return _traced(run, [padded, *(torch.zeros(1, dtype=torch.int32) for _ in axes)])
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.function(*inputs)
+
+
+def _traced(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+    with hushed():
+        exported = torch.export.export(_Function(function), tuple(inputs))
+        plain = exir.EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True)
+        edge = exir.to_edge(exported, compile_config=plain)
+        lowered = edge.to_executorch(exir.ExecutorchBackendConfig(remove_view_copy=False))
+    return lowered.executorch_program
+
+
+def _stored(node: Node, operands: list[Tensor]) -> Tensor:
+    out, types = stored_type(node), [stored_type(x) for x in node.inputs]
+    if node.value is not None:
+        return node.value.to(out.dtype.storage)
+    if not isinstance(node.op, host.OnCpu) or isinstance(node.op.op, ops.Reshape):
+        return _converted(operands[0].reshape(node.shape), types[0], out)
+    op = node.op.op
+    like = types[0] if isinstance(op, _SELECTING) and op.preserves_scale else _REAL
+    working = [
+        _converted(x, type, like) if kind is DType.FLOAT32 else x.to(kind.storage)
+        for x, type, kind in zip(operands, types, node.op.kinds, strict=False)
+    ]
+    result = _result(op, working) if isinstance(op, host.HostOp) else node.op.evaluate(*working)
+    is_real = node.op.kinds[-1] is DType.FLOAT32
+    return _converted(result, like, out) if is_real else result.to(out.dtype.storage)
+
+
+def _result(op: Op, operands: list[Tensor]) -> Tensor:
+    """With shapes that do not depend on the data."""
+    match op, operands:
+        case host.TopK(k, largest), [x, count]:
+            keys = x.float().nan_to_num(torch.finfo().max) * (1 if largest else -1)
+            order = keys.where(torch.arange(x.shape[1]) < count, -torch.inf).topk(k).indices
+            return order * (torch.arange(k) < count)
+        case host.Nonzero(capacity), [mask]:
+            ranks = mask.long().cumsum(0)
+            places = (ranks - 1).where(mask & (ranks <= capacity), capacity)
+            found = ranks.new_zeros(capacity + 1).scatter(0, places, torch.arange(len(mask)))
+            return torch.cat([found[:capacity], ranks[-1:]])
+    return op.evaluate(*operands)
+
+
+def _converted(x: Tensor, source: TensorType, to: TensorType) -> Tensor:
+    if (source.dtype, source.quant) == (to.dtype, to.quant):
+        return x
+    if not (source.quant or to.quant):
+        return x.to(to.dtype.storage)
+    x = (
+        (x.float() - source.zero_point) * (source.scale / to.scale)
+        if source != _REAL
+        else x / to.scale
+    )
+    if to.dtype is DType.FLOAT32:
+        return x
+    most = min(to.dtype.max, 2**31 - 128)  # The last float32 that an int32 holds.
+    return (x.round() + to.zero_point).clamp(to.dtype.min, most).to(to.dtype.storage)

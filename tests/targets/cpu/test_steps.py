@@ -1,0 +1,175 @@
+"""Steps on the CPU: against PyTorch, as C on a Cortex-M55, saved, and in ExecuTorch's runtime."""
+
+from functools import cache
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import tosaic
+from tests.support import as_module, sqnr_db, tensors
+from tests.support.compiled import randn, seeded
+from tests.support.qemu import firmware
+from tests.support.recording_npu import RecordingNpu
+
+
+def spread(*shape, seed):
+    """Values that are well apart, so that rounding changes no order and crosses no threshold."""
+    return (randn(*shape, seed=seed).flatten().argsort() - 19.5).reshape(shape) / 20
+
+
+def suppressed(x):
+    corner = 4 * torch.arange(10.0).div(3, rounding_mode="floor")[:, None] + x[:, :2] / 10
+    boxes, likely = torch.cat([corner, corner + 3], 1), x[:, 3] > -0.5
+    kept = tosaic.nms(boxes[likely], x[likely, 2], 0.5, (x[likely, 1] > 0).long())
+    return boxes[likely][kept], x[likely, 2][kept]
+
+
+def grid(x):
+    return x[:, :2].reshape(1, 2, 5, 2) * 1.2
+
+
+KERNEL = randn(3, 1, 3, 2)
+CASES = {
+    "boolean selection": lambda x: x[x[:, 0] > 0],
+    "masked_select": lambda x: x.masked_select(x < 0.1) * 2,
+    "nonzero": lambda x: (x > 0.5).nonzero(),
+    "two selections joined": lambda x: torch.cat([x[x[:, 0] > 0], x[x[:, 1] < 0]]),
+    "the best of a selection": lambda x: x[x > -0.5].sort(descending=True).values[:7],
+    "sums of a selection": lambda x: (x[x > 0].mean(), x[x[:, 0] < 0.7].amax(0)),
+    "nms": suppressed,
+    "topk": lambda x: (*x.topk(3, 0), x.flatten().topk(5, largest=False).indices),
+    "sort": lambda x: x.sort(0),
+    "gather": lambda x: x.gather(0, x.flip(1).argsort(0)),
+    "scatter": lambda x: x.scatter(1, x.argmax(1, True), x[:, :1] * 2),
+    "scatter_add": lambda x: x.scatter_add(0, x.argsort(0) // 2, x),
+    "grid_sample": lambda x: F.grid_sample(x.reshape(1, 2, 4, 5), grid(x), align_corners=False),
+    "grid_sample by reflection": lambda x: F.grid_sample(
+        x.reshape(1, 1, 8, 5), grid(x), padding_mode="reflection", align_corners=True
+    ),
+    "functions": lambda x: x.exp() + x.sin() * x.tanh() - (x * x + 1).log() + x.erf(),
+    "products": lambda x: (x @ x.T).softmax(1) @ x,
+    "convolution": lambda x: F.max_pool2d(F.conv2d(x[None, None], KERNEL, padding=1), 2),
+}
+
+
+class Around(nn.Module):
+    """The NPU has work of its own, so that tensors cross between the two."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.step, self.layer = as_module(function), seeded(nn.Linear, 4, 8)
+
+    def forward(self, x):
+        return self.layer(x), self.step(x)
+
+
+@cache
+def compiled(name):
+    model, samples = Around(CASES[name]).eval(), [spread(10, 4, seed=i) for i in range(16)]
+    options = {"calibration": samples, "on_cpu": "step", "precision": "int16"}
+    return tosaic.compile(model, (samples[0],), **options), model
+
+
+UNSEEN = [spread(10, 4, seed=seed) for seed in (100, 101, 102)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_pytorch_and_is_saved(name, tmp_path):
+    program, model = compiled(name)
+    assert program.report.host_ops
+    assert program.report.cpu_cycles > 0
+    program.save(tmp_path)
+    for x in UNSEEN:
+        assert sqnr_db(model(x), program.run(x)) > 35
+        torch.testing.assert_close(tosaic.load(tmp_path).run(x), program.run(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_firmware_equals_program_run(name, tmp_path):
+    program, _ = compiled(name)
+    with firmware(program, tmp_path) as device:
+        assert device.selftest() == 0
+        for x in [*UNSEEN, UNSEEN[0] * 100, -UNSEEN[0].abs() - 1]:
+            torch.testing.assert_close(device.run(x), program.run(x), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_executorch_runs_it(name, tmp_path, backend):
+    from executorch.runtime import Runtime
+
+    program, _ = compiled(name)
+    if name == "nms":
+        with pytest.raises(tosaic.InvalidInput, match=r"no kernel for the Nms(.|\n)*cut_at"):
+            program.export(tmp_path / "model.pte")
+        return
+    backend.npu = RecordingNpu(None, program)
+    loaded = Runtime.get().load_program(program.export(tmp_path / "model.pte")[0].read_bytes())
+    for x in UNSEEN:
+        expected, actual = tensors(program.run(x)), loaded.load_method("forward").execute([x])
+        assert sqnr_db(expected, [y.to(e.dtype) for y, e in zip(actual, expected, strict=True)]) > 60
+
+
+def test_cost_decides_where_an_operator_runs():
+    def host_ops(count):
+        samples = list(randn(8, 1, count))
+        model = as_module(lambda x: x.topk(min(count // 2, 50)))
+        return tosaic.compile(model, samples[0], calibration=samples, fallback="cpu").report.host_ops
+
+    assert (host_ops(2), host_ops(2000)) == ((), ("aten.topk.default",))
+
+
+def test_a_full_selection_says_so():
+    samples = [spread(10, 4, seed=i) for i in range(8)]
+    model = as_module(lambda x: x[x > 0.8])
+    program = tosaic.compile(model, samples[0], calibration=samples, fallback="cpu", capacity=6)
+    assert len(program.run(samples[0])) == 4
+    with pytest.warns(tosaic.TosaicWarning, match="more rows than its capacity"):
+        assert len(program.run(torch.ones(10, 4))) == 6
+
+
+def test_work_along_a_padded_length_is_refused():
+    obstacle = r"length here depends on the data"
+    with pytest.raises(tosaic.Unsupported, match=obstacle):
+        model = as_module(lambda x: x[x > 0].flip(0))
+        tosaic.compile(model, methods={"forward": UNSEEN[0]}, calibration=UNSEEN, fallback="cpu")
+
+
+@torch.library.custom_op("test_steps::scaled", mutates_args=())
+def scaled(x: torch.Tensor, gain: float) -> torch.Tensor:
+    return x * gain
+
+
+scaled.register_fake(lambda x, gain: torch.empty_like(x))
+tosaic.register_kernel(scaled, "scale_all", cycles=100)
+
+
+def test_a_custom_operator_calls_the_users_function(tmp_path):
+    model = Around(lambda x: scaled(x, 3.0)).eval()
+    program = tosaic.compile(model, UNSEEN[0], calibration=UNSEEN * 3, fallback="cpu")
+    (tmp_path / "mine.c").write_text(
+        '#include "net.h"\nvoid scale_all(const float *x, float gain, float *y)'
+        "{ for (int i = 0; i < 40; i++) y[i] = x[i] * gain; }\n"
+    )
+    with firmware(program, tmp_path) as device:
+        assert device.selftest() == 0
+        assert sqnr_db(model(UNSEEN[1]), device.run(UNSEEN[1])) > 30
+
+
+class Tail(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = seeded(nn.Linear, 4, 8), seeded(nn.Linear, 8, 2)
+
+    def forward(self, x):
+        return self.head(self.body(x)).unique()
+
+
+def test_a_cut_leaves_out_what_follows():
+    model = Tail()
+    program = tosaic.compile(model, UNSEEN[0], calibration=UNSEEN * 3, cut_at=["head", "body"])
+    hidden = model.body(UNSEEN[1])
+    assert sqnr_db((model.head(hidden), hidden), program.run(UNSEEN[1])) > 30
+    with pytest.raises(tosaic.InvalidInput, match="did you mean head"):
+        tosaic.compile(model, UNSEEN[0], calibration=UNSEEN, cut_at="heads")
