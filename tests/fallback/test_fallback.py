@@ -1,4 +1,4 @@
-"""Models that are divided with the CPU, by `fallback="cpu"` and by the ExecuTorch partitioner."""
+"""Models that are divided with ExecuTorch's kernels, by `fallback="cpu"` and by the partitioner."""
 
 import json
 import subprocess
@@ -36,8 +36,8 @@ class Net(nn.Module):
 
 
 def on_cpu(x):
-    """No fixed program can do this, since the selection's size depends on the data."""
-    return x[x > 0].sum().reshape(1) / x.numel()
+    """tosaic has no kernel that reverses a selection whose size depends on the data."""
+    return x[x > 0].flip(0).sum().reshape(1) / x.numel()
 
 
 def side_by_side(x, a, b, c):
@@ -49,7 +49,7 @@ def side_by_side(x, a, b, c):
 CASES = {
     "side_by_side": (Net(side_by_side, 3), 2),
     "cpu_first": (
-        Net(lambda x, a, b: {"y": a(x) + b(x + x.nonzero().sum() / 1e4), "n": 3, "x": x}),
+        Net(lambda x, a, b: {"y": a(x) + b(x + on_cpu(x)), "n": 3, "x": x}),
         1,
     ),
 }
@@ -83,7 +83,7 @@ def test_runs_saves_and_exports(name, tmp_path, backend, parts):
     assert len(parts) == fewest
     assert next(x for x in program.report.layers if x.module == "convs.1").precision == "int16"
     assert all(p.dtype.startswith("int") for part in parts for p in part.inputs + part.outputs)
-    assert program.report.host_ops[0] in ("aten.index.Tensor", "aten.nonzero.default")
+    assert program.report.host_ops[0] == "aten.index.Tensor"
     assert not any("conv" in name for name in program.report.host_ops)
     assert program.report.cycles == sum(part.report.cycles for part in parts)
     assert sqnr_db(model(X), program.run(X)) > 25
@@ -141,7 +141,7 @@ def test_missing_extras_name_the_command_and_the_arm_backend_is_not_needed():
         sys.modules["executorch"] = sys.modules["torchao"] = None
         class Model(torch.nn.Module):
             def forward(self, x):
-                return x.nonzero()
+                return x.nonzero().flip(0)
         for action in (
             lambda: tosaic.compile(Model(), torch.ones(3), fallback="cpu"),
             lambda: __import__("tosaic.executorch"),

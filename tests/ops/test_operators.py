@@ -50,6 +50,10 @@ def assert_close(expected, actual, floor_db):
 @pytest.mark.parametrize("name", CASES)
 def test_float32(name):
     exported, samples, expected = prepared(name)
+    if CASES[name].is_refused_on("TOSA-1.0+FP"):
+        with pytest.raises(tosaic.Unsupported, match="integer target"):
+            tosaic.compile(exported, target="TOSA-1.0+FP")
+        return
     program = tosaic.compile(exported, target="TOSA-1.0+FP")
     actual = on_reference_model(program, samples)
     assert_close(stacked(expected), actual, FLOAT_DB)

@@ -51,7 +51,7 @@ class Case:
     int16_db: float = 60
     """With stored weights, which stay at 8 bits, this is WEIGHTED."""
     refused_on: tuple = ()
-    """Parts of the names of the integer targets that must refuse it."""
+    """Parts of the names of the targets that must refuse it."""
 
     def is_refused_on(self, target):
         return any(part in target for part in self.refused_on)
@@ -251,6 +251,10 @@ FAMILIES = {
         "integer arithmetic": row(lambda i, j: (i * 3 - j, (i + j).clamp(2, 9)), ints(20, 4, 6), ints(9, 6)),
         "integer division by a number": row(lambda i: (i // 7, i % -8, i.div(1000, rounding_mode="trunc")), ints(10**6, 8, 64, low=-10**6)),
         "integer division by a tensor": row(lambda i, j: (i // j, i.fmod(-j)), ints(99, 4, 6, low=-99), ints(9, 6, low=1), refused_on=("u55", "u65")),
+        "bitwise logic": row(lambda i, j: (i & j, i | j, i ^ j, i & 0x5A, ~i | 6), ints(2**30, 4, 6, low=-(2**30)), ints(500, 6, low=-500), refused_on=("FP",)),
+        "shifts by a tensor": row(lambda i, j: (i << j, i >> j, i >> 3 * j), ints(500, 4, 6, low=-500), ints(20, 4, 6, low=-2), refused_on=("FP",)),
+        "any function of one tensor": row(lambda x: (x.erfinv(), (x + 2).digamma(), torch.special.i0(3 * x), torch.special.bessel_j1(4 * x)), unit(8, 16), refused_on=("FP",)),
+        "index_put of rows by a mask": row(lambda x, m, v: (x.index_put((m,), v), x.index_put((m | ~m,), x.flip(0))), (6, 4), booleans(6), (4,)),
         "integer shifts, low bits, where": row(lambda i: (i << 3, i >> 2, i & 7, torch.where(i > 0, 1000, -1)), ints(500, 4, 6, low=-500)),
         "integer sign, abs, matmul": row(lambda i, j: (i.sign(), i.abs(), i @ j), ints(500, 4, 6, low=-500), ints(9, 6, 3)),
         "conversions": row(lambda x, i, b: (x.long(), i.float() / 2, b.float()), distinct(12), ints(99, 8), booleans(8)),

@@ -44,7 +44,13 @@ def make_parser() -> ArgumentParser:
 
 
 def _model(parser: ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="a .pt2, .onnx or .tflite file")
+    parser.add_argument(
+        "model",
+        type=Path,
+        metavar="MODEL",
+        help="a .pt2, .onnx, .tflite or TorchScript file, FILE.py:CLASS or MODULE:FUNCTION",
+    )
+    parser.add_argument("--checkpoint", type=Path, metavar="FILE", help="the weights for a class")
     parser.add_argument(
         "--input-shape",
         type=_shape,

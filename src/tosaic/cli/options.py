@@ -5,6 +5,7 @@ from dataclasses import fields
 
 import torch
 
+from tosaic.cli.sources import built_model, is_source
 from tosaic.compiled import Program
 from tosaic.data import Preprocessing, labels
 from tosaic.errors import InvalidInput
@@ -19,7 +20,14 @@ def chosen_model(options: Namespace) -> Imported:
         torch.zeros((), dtype=getattr(torch, dtype)).expand(shape)
         for shape, dtype in options.input_shape
     )
-    return import_model(options.model, example or None)
+    if not is_source(options.model):
+        if options.checkpoint:
+            fix = "leave it out, or name the network, as in net.py:Net"
+            raise InvalidInput(f"--checkpoint is for a model in Python, not {options.model}", fix)
+        return import_model(options.model, example or None)
+    if not example:
+        raise InvalidInput(f"{options.model} has no input shape", "give --input-shape 1,3,96,96")
+    return import_model(built_model(str(options.model), options.checkpoint), example)
 
 
 def chosen_target(options: Namespace) -> Target:

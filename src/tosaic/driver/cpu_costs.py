@@ -19,7 +19,8 @@ def host_ops(steps: Iterable[CpuStep]) -> tuple[str, ...]:
     """The model's own operators, once for each line that calls one. Mere moves are left out."""
     placed = [(x.op, x.origin) for s in steps for x in s.graph.nodes if isinstance(x.op, OnCpu)]
     working = [pair for pair in placed if not pair[0].moves] or placed
-    calls = {(origin, origin.operator or type(op.op).__name__): None for op, origin in working}
+    calls = {(origin, origin.operator): None for _, origin in working if origin.operator}
+    calls = calls or {(origin, type(op.op).__name__): None for op, origin in working}
     return tuple(name for _, name in calls)
 
 

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type, scalar_type_enum
 from torch.utils._pytree import tree_structure, treespec_dumps
 
-from tosaic.ir import Shape
+from tosaic.ir import Shape, inverse
 from tosaic.ports.port import State
 from tosaic.targets.allocation import Allocator, aligned
 
@@ -114,12 +115,12 @@ class MethodBuilder:
             elif not isinstance(value, schema.Tensor):
                 self.value(value)
             elif value.data_buffer_idx:
-                data = self._contents.constant(
-                    program.constant_buffer[value.data_buffer_idx].storage
+                data = _in_order(program.constant_buffer[value.data_buffer_idx].storage, value)
+                self.value(
+                    replace(_contiguous(value), data_buffer_idx=self._contents.constant(data))
                 )
-                self.value(replace(value, data_buffer_idx=data))
             else:
-                self._placed(replace(value), given.get(index))
+                self._placed(_contiguous(value), given.get(index))
         for call in (x.instr_args for x in plan.chains[0].instructions):
             self._call(plan.operators[call.op_index], [base + x for x in call.args])
         return [base + y for y in plan.outputs]
@@ -173,6 +174,19 @@ class MethodBuilder:
                 if x in self._blocks:
                     self._blocks[x].times.append(len(self._chain.instructions))
         self._chain.instructions.append(schema.Instruction(call))
+
+
+def _contiguous(tensor: Any) -> Any:
+    """Tracing lets strides spread through a graph, and portable kernels take only plain ones."""
+    return replace(tensor, dim_order=list(range(len(tensor.sizes))))
+
+
+def _in_order(data: bytes, tensor: Any) -> bytes:
+    dtype, order = get_scalar_type(tensor.scalar_type), tensor.dim_order
+    stored = np.frombuffer(data, f"V{dtype.itemsize}", math.prod(tensor.sizes))
+    return (
+        stored.reshape([tensor.sizes[axis] for axis in order]).transpose(inverse(order)).tobytes()
+    )
 
 
 def _tensor(shape: Shape, dtype: str, order: Shape | None = None, data: int = 0) -> Any:

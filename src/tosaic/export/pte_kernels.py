@@ -89,7 +89,7 @@ def _stored(node: Node, operands: list[Tensor]) -> Tensor:
         _converted(x, type, like) if kind is DType.FLOAT32 else x.to(kind.storage)
         for x, type, kind in zip(operands, types, node.op.kinds, strict=False)
     ]
-    result = _result(op, working) if isinstance(op, host.HostOp) else node.op.evaluate(*working)
+    result = _result(op, working)
     is_real = node.op.kinds[-1] is DType.FLOAT32
     return _converted(result, like, out) if is_real else result.to(out.dtype.storage)
 
@@ -106,6 +106,16 @@ def _result(op: Op, operands: list[Tensor]) -> Tensor:
             places = (ranks - 1).where(mask & (ranks <= capacity), capacity)
             found = ranks.new_zeros(capacity + 1).scatter(0, places, torch.arange(len(mask)))
             return torch.cat([found[:capacity], ranks[-1:]])
+        case ops.Gather(), [values, indices]:
+            batch, rows, depth = values.shape
+            places = indices.long().clamp(0, rows - 1) + torch.arange(batch)[:, None] * rows
+            return (
+                values.reshape(-1, depth)
+                .index_select(0, places.flatten())
+                .reshape(batch, -1, depth)
+            )
+        case ops.Quotient(), [x, y]:
+            return x.div(y.clamp(min=1), rounding_mode="trunc")
     return op.evaluate(*operands)
 
 

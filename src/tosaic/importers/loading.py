@@ -34,6 +34,11 @@ def import_model(
     avoid_inherited_threads()
     if isinstance(model, Imported):
         return model
+    if isinstance(model, torch.jit.ScriptModule):
+        exported = pytorch.trace_script(model, example_inputs)
+        return replace(import_model(exported, example_inputs), name=model.original_name)
+    if isinstance(model, nn.Module):
+        model = pytorch.float_twin(model)
     if methods is not None:
         if example_inputs is not None:
             fix = 'put them in methods, under "forward"'
@@ -51,7 +56,7 @@ def _from_file(path: Path, example_inputs: Arguments | None) -> Imported:
             return _read_with(import_module("tosaic.importers.tflite"), path, example_inputs)
         case "onnx":
             return _read_with(import_extra("tosaic.importers.onnx", "onnx"), path, example_inputs)
-    return import_model(pytorch.load_exported(path), example_inputs)
+    return import_model(pytorch.load_script(path) or pytorch.load_exported(path), example_inputs)
 
 
 def _read_with(importer: ModuleType, path: Path, example_inputs: Arguments | None) -> Imported:

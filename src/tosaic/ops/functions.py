@@ -1,6 +1,7 @@
 """Functions of one real. On an integer target, any chain of them is one table."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,7 +9,17 @@ import torch
 from torch import Tensor
 
 from tosaic import tosa
-from tosaic.ir import DType, Graph, Node, Quant, TensorType, constant, evaluate, high_precision
+from tosaic.ir import (
+    DType,
+    Graph,
+    Node,
+    Quant,
+    TensorType,
+    constant,
+    evaluate,
+    high_precision,
+    unsupported,
+)
 from tosaic.ops import wide_range
 from tosaic.ops.arithmetic import Operand, aligned, mul
 from tosaic.ops.lowering import Lowering, convert, rescale
@@ -36,6 +47,28 @@ class Function(Pointwise):
 
     def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
         return tosa.Elementwise(self.opcode)(x)
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque(Pointwise):
+    """A function that is known only by its values, which is all that a table needs."""
+
+    name: str
+    function: Callable[[Tensor], Tensor]
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        y = self.function(point := x.detach())
+        if not x.requires_grad:
+            return y
+        step = 1e-3 * (point.abs() + 1e-2)  # PyTorch lacks the derivatives of many of them.
+        slope = (self.function(point + step) - y) / step
+        return y + (x - point) * slope.nan_to_num(0, 0, 0)
+
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        raise unsupported(
+            f"TOSA has no equivalent of {self.name}, and only an integer target has tables",
+            "use an integer target, or give it a decomposition with tosaic.register_decomposition",
+        )
 
 
 @dataclass(frozen=True)
@@ -95,7 +128,11 @@ class Table(Pointwise):
     def _entries(self, x: TensorType, out: TensorType, stored: Tensor) -> Tensor:
         real = x.decode(stored).float().double()  # A mask's 1 must be exactly 1.
         real = real > 0.5 if self.function.inputs[0].dtype is DType.BOOL else real
-        return out.encode(self.evaluate(real).nan_to_num(0.0)).int()
+        values = self.evaluate(real)
+        if len(defined := (~values.isnan()).nonzero()[:, 0]):  # Rounding may leave the domain.
+            nearest = (torch.arange(len(values))[:, None] - defined).abs().argmin(1)
+            values = values[defined[nearest]]
+        return out.encode(values.nan_to_num(0.0)).int()
 
 
 def _at_16_bits(x: TensorType) -> TensorType:

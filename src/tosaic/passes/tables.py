@@ -2,6 +2,7 @@
 
 from tosaic.ir import DType, Graph, Input, Node, TensorType, constant, rebuild
 from tosaic.ops import Clamp, Constraint, FakeQuant, Function, Masked, Pointwise, Pow, Table, Where
+from tosaic.ops.functions import Opaque
 
 
 def fuse_tables(graph: Graph) -> Graph:
@@ -35,7 +36,7 @@ def fuse_tables(graph: Graph) -> Graph:
         )  # A last pin stays outside, to give the table its type.
         if node in needed and node in roots and node.dtype is DType.FLOAT32 and not typing:
             source, chain = chain_to(node)
-            if len(chain) > 1 or isinstance(node.op, Function | Pow | Where):
+            if len(chain) > 1 or isinstance(node.op, Function | Opaque | Pow | Where):
                 chains[node] = source, chain
         if node in needed:
             needed.update([chains[node][0]] if node in chains else node.inputs)

@@ -40,6 +40,7 @@ FUNCTIONS: dict[str, tuple[Callable[..., Tensor], tuple[DType, ...]]] = {
     "GREATER": (torch.gt, _INT32 + _FLOAT),
     "GREATER_EQUAL": (torch.ge, _INT32 + _FLOAT),
     "LOGICAL_LEFT_SHIFT": (torch.bitwise_left_shift, _INTEGERS),
+    "BITWISE_AND": (torch.bitwise_and, _INTEGERS),
     "SELECT": (torch.where, _BOOL + _INTEGERS + _FLOAT),
     "ABS": (torch.abs, _INT32 + _FLOAT),
     "CLZ": (_leading_zeros, _INT32),

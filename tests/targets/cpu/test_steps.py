@@ -92,7 +92,9 @@ def test_the_firmware_equals_program_run(name, tmp_path):
     with firmware(program, tmp_path) as device:
         assert device.selftest() == 0
         for x in [*UNSEEN, UNSEEN[0] * 100, -UNSEEN[0].abs() - 1]:
-            torch.testing.assert_close(device.run(x), program.run(x), rtol=0, atol=0, equal_nan=True)
+            torch.testing.assert_close(
+                device.run(x), program.run(x), rtol=0, atol=0, equal_nan=True
+            )
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -108,14 +110,18 @@ def test_executorch_runs_it(name, tmp_path, backend):
     loaded = Runtime.get().load_program(program.export(tmp_path / "model.pte")[0].read_bytes())
     for x in UNSEEN:
         expected, actual = tensors(program.run(x)), loaded.load_method("forward").execute([x])
-        assert sqnr_db(expected, [y.to(e.dtype) for y, e in zip(actual, expected, strict=True)]) > 60
+        assert (
+            sqnr_db(expected, [y.to(e.dtype) for y, e in zip(actual, expected, strict=True)]) > 60
+        )
 
 
 def test_cost_decides_where_an_operator_runs():
     def host_ops(count):
         samples = list(randn(8, 1, count))
         model = as_module(lambda x: x.topk(min(count // 2, 50)))
-        return tosaic.compile(model, samples[0], calibration=samples, fallback="cpu").report.host_ops
+        return tosaic.compile(
+            model, samples[0], calibration=samples, fallback="cpu"
+        ).report.host_ops
 
     assert (host_ops(2), host_ops(2000)) == ((), ("aten.topk.default",))
 

@@ -1,6 +1,5 @@
 """`tosaic evaluate`"""
 
-import runpy
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from tosaic.cli.options import chosen_files, chosen_model
 from tosaic.cli.result import Result
+from tosaic.cli.sources import named, users_code
 from tosaic.compiled import load
 from tosaic.errors import InvalidInput
 from tosaic.questions import evaluate
@@ -24,17 +24,14 @@ def main(options: Namespace) -> Result:
 
 
 def _metric(flag: str) -> Callable[[Any, Any], float]:
-    """What goes wrong in the user's own code is their input's fault, and no bug of tosaic's."""
-    file, _, name = flag.rpartition(":")
     fix = "name a function that takes the outputs and the labels, as in --metric scores.py:f1"
-    if not file:
+    if ":" not in flag:
         raise InvalidInput(f"--metric {flag} is not FILE:FUNCTION", fix)
+    with users_code(f"--metric {flag}", fix):
+        function = named(flag)
 
-    def guarded(work: Callable[[], Any]) -> Any:
-        try:
-            return work()
-        except Exception as error:
-            raise InvalidInput(f"--metric {flag} failed: {error!r}", fix) from error
+    def metric(outputs: Any, labels: Any) -> float:
+        with users_code(f"--metric {flag}", fix):
+            return float(function(outputs, labels))
 
-    function = guarded(lambda: runpy.run_path(file)[name])
-    return lambda outputs, labels: guarded(lambda: float(function(outputs, labels)))
+    return metric

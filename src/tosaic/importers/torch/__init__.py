@@ -3,16 +3,21 @@
 from tosaic.importers.torch import aten  # noqa: F401 - fills the table
 from tosaic.importers.torch.aten.quantized import rounds_to_16_bits
 from tosaic.importers.torch.importer import import_graph, import_methods, import_program
+from tosaic.importers.torch.script import load_script, trace_script
 from tosaic.importers.torch.table import register_decomposition
 from tosaic.importers.torch.tracing import load_exported, trace, trace_methods
+from tosaic.importers.torch.twins import float_twin
 
 __all__ = [
+    "float_twin",
     "import_graph",
     "import_methods",
     "import_program",
     "load_exported",
+    "load_script",
     "register_decomposition",
     "rounds_to_16_bits",
     "trace",
     "trace_methods",
+    "trace_script",
 ]

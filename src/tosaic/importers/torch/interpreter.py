@@ -32,6 +32,7 @@ from tosaic.importers.torch.calls import (
 )
 from tosaic.importers.torch.host_ops import call_kernel
 from tosaic.importers.torch.lengths import Lengths
+from tosaic.importers.torch.opaque import opaque_function
 from tosaic.importers.torch.origins import origin_of
 from tosaic.importers.torch.refusals import (
     check_exact,
@@ -44,6 +45,7 @@ from tosaic.importers.torch.traced import Alias, Content, Traced, is_static, met
 from tosaic.importers.torch.values import joined, parts_of
 from tosaic.importers.torch.weight_scales import scale_of
 from tosaic.ir import DType, Node, TensorType, current_origin, located, unsupported
+from tosaic.ir.graph import in_order
 from tosaic.ops import host
 from tosaic.ops.composites.rearrange import numbered, rearranged
 from tosaic.ops.composites.values import converted
@@ -246,13 +248,23 @@ class Interpreter(TorchDispatchMode):
             if built is None and not is_complex and name in table.REARRANGEMENTS:
                 built = _rearranged(op, named, type_of(likes[0]).dtype)
             if built is None:
-                built = self._decomposed_by_pytorch(op, named, likes)
+                built = self._decomposed_or_tabled(op, named, likes)
         given = [built] if isinstance(built, Node) else list(islice(built, len(likes)))
         check_exact(op, given, likes)
         # A builder may leave out trailing results that only training needs.
         spare = no_lowering(f"the extra results of {op}").obstacles
         given += [_refused(spare, x, []) for x in likes[len(given) :]]
         return [_conformed(content, x) for content, x in zip(given, likes, strict=True)]
+
+    def _decomposed_or_tabled(self, op: OpOverload, named: Arguments, likes: list[Tensor]) -> Any:
+        if (tabled := opaque_function(op, named, likes)) is None:
+            return self._decomposed_by_pytorch(op, named, likes)
+        with suppress(Unsupported):
+            built = self._decomposed_by_pytorch(op, named, likes)
+            made = in_order((x for x in built if isinstance(x, Node)), known=tabled.inputs)
+            if not any(isinstance(node.op, Refused) for node in made):
+                return built
+        return tabled
 
     def _decomposed_by_pytorch(self, op: OpOverload, named: Arguments, likes: list[Tensor]) -> Any:
         functions = [decomposition_table.get(op), op.decompose]

@@ -279,6 +279,16 @@ class Lengths:
             y = selection.on_cpu(ops.mul(y, selection.on_cpu(ops.Function("RECIPROCAL")(count))))
         return [(y, {})]
 
+    def _pad(self, c: "_Call") -> "_Results":
+        """Up to a fixed size, which is how a model for export ends a selection."""
+        (before, *after), axis = c.named["pad"], c.x.rank - 1
+        plain = before == 0 and len(after) == 1 and c.named.get("mode", "constant") == "constant"
+        if not (plain and list(c.own) == [axis]) or self.axes(c.result):
+            return None
+        fill, size = c.named["value"] or 0, int(c.result.shape[axis])
+        x = selection.padded_with(c.x, c.own, fill)
+        return [(ops.pad(x, axis, 0, size - x.shape[axis], fill), {})]
+
     def _arange(self, c: "_Call") -> "_Results":
         end = c.named["end"]
         if not isinstance(end, Length) or (c.named.get("start", 0), c.named.get("step", 1)) != (
@@ -306,7 +316,7 @@ _Results = list[tuple[Node, Axes]] | None
 _HANDLED = frozenset({
     "nonzero", "nonzero_numpy", "where", "masked_select", "index", "index_select", "slice", "cat",
     "topk", "sort", "argsort", "argmax", "argmin", "arange", "scalar_tensor", "torchvision::nms",
-    "tosaic::nms",
+    "tosaic::nms", "pad",
 })  # fmt: skip
 
 

@@ -6,6 +6,7 @@ from pathlib import Path, PurePath
 
 import torch
 from torch import fx
+from torch._ops import OpOverload
 
 from tosaic.ir import Origin
 
@@ -18,7 +19,8 @@ def origin_of(call: fx.Node, outer: Origin) -> Origin:
     stack = (call.meta.get("nn_module_stack") or {}).values()
     modules = tuple((path, str(kind).rpartition(".")[2]) for path, kind in stack)
     source = users_line(call.meta.get("stack_trace") or "")
-    return Origin(modules or outer.modules, source or outer.source, str(call.target))
+    operator = str(call.target) if isinstance(call.target, OpOverload) else outer.operator
+    return Origin(modules or outer.modules, source or outer.source, operator)
 
 
 @lru_cache(maxsize=1024)

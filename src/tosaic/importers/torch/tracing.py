@@ -50,7 +50,7 @@ def load_exported(path: str | os.PathLike[str]) -> ExportedProgram:
         raise InvalidInput(
             f"PyTorch {torch.__version__} cannot read {path} as an exported program: it may be a "
             "checkpoint, be damaged, or use an operator that has not been imported",
-            _SAVE,
+            f"{_SAVE}; or for a checkpoint, name its network, as in net.py:Net --checkpoint FILE",
         ) from error
 
 
@@ -76,10 +76,10 @@ def trace(
         )
     if isinstance(model, ExportedProgram):
         return model if example_inputs is None else _specialised(model, example_inputs)
-    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+    if not isinstance(model, nn.Module):
         raise InvalidInput(
             f"the model is a {type(model).__name__}",
-            "pass an nn.Module that is not scripted, or a torch.export.ExportedProgram",
+            "pass an nn.Module, a torch.export.ExportedProgram or the path of a model",
         )
     if example_inputs is None:
         raise InvalidInput(

@@ -50,6 +50,8 @@ class Watch(TorchFunctionMode):
             return func(*args, **kwargs or {})
         if func == _GET_DATA:
             func = Tensor.detach
+        elif func is torch._shape_as_tensor:
+            func, args = torch.tensor, (list(args[0].shape),)
         elif func == _SET_DATA and (args[0].shape, args[0].dtype) == (args[1].shape, args[1].dtype):
             func = overwrite
         # The overloads for packed sequences have their weights one place later.

@@ -177,13 +177,5 @@ def nan_to_num(x: Node, nan: float | None, posinf: float | None, neginf: float |
     return ops.Clamp(-largest, largest)(y)
 
 
-def shifted(x: Operand, count: Operand, left: bool) -> Node | None:
-    x, count = as_nodes(x, count, DType.INT32)
-    if count.value is None or not 0 <= count.value.min() <= count.value.max() <= 30:
-        return None
-    factor = constant(1 << count.value, DType.INT32)
-    return ops.mul(x, factor) if left else _whole_quotient(x, factor, "floor")
-
-
 def differ(x: Operand, other: Operand) -> Node:
     return logical_not(equal(x, other))

@@ -13,6 +13,7 @@ from tosaic.ops.composites.arithmetic import plus
 from tosaic.ops.composites.limits import check_working
 from tosaic.ops.composites.products import matmul
 from tosaic.ops.composites.rearrange import numbered, rearranged
+from tosaic.ops.composites.reductions import cumsum
 from tosaic.ops.composites.values import converted, reshaped
 
 Indices = Sequence[Node | None]
@@ -150,17 +151,32 @@ def index_put(x: Node, indices: Indices, values: Node, accumulate: bool) -> Node
         return rearranged([x, values], torch.ops.aten.index_put(old, where, new))
     if _has_mask(indices):
         *skipped, mask = indices
-        if mask is None or any(skipped) or values.size > 1:
-            return None
-        mask = ops.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank - len(skipped)))
-        value = ops.reshape(values, ())
-        return ops.where(mask, plus(x, value) if accumulate else value, x)
+        return (
+            None
+            if mask is None or any(skipped)
+            else _put_where(x, len(skipped), mask, values, accumulate)
+        )
     merged, at, flat, order = _addressed(x, indices)
     values = ops.expand(values, (*merged.shape[:at], *flat.shape, *merged.shape[at + 1 :]))
     values = ops.reshape(values, with_axis(merged.shape, at, flat.size))
     y = _scattered(merged, at, _along(flat, merged, at), values, accumulate)
     y = ops.reshape(y, [x.shape[axis] for axis in order])
     return ops.permute(y, [order.index(axis) for axis in range(x.rank)])
+
+
+def _put_where(x: Node, axis: int, mask: Node, values: Node, accumulate: bool) -> Node:
+    """The mask's axes count as one, along which the values broadcast or come in their order."""
+    shape = (*x.shape[:axis], mask.size, *x.shape[axis + mask.rank :])
+    if values.size == 1:
+        mask = ops.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank - axis))
+        value = ops.reshape(values, ())
+        return ops.where(mask, plus(x, value) if accumulate else value, x)
+    flat, values = ops.reshape(x, shape), ops.with_rank(values, len(shape))
+    if (count := values.shape[axis]) > 1:
+        earlier = cumsum(ops.cast(ops.reshape(mask, [-1]), DType.INT32), 0)
+        values = index_select(values, axis, ops.maximum(ops.sub(ops.minimum(earlier, count), 1), 0))
+    mask = ops.reshape(mask, with_axis((1,) * len(shape), axis, mask.size))
+    return ops.reshape(ops.where(mask, plus(flat, values) if accumulate else values, flat), x.shape)
 
 
 def put_along(x: Node, dim: int, index: Node, values: Operand, accumulate: bool) -> Node | None:

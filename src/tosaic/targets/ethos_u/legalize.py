@@ -18,6 +18,7 @@ from tosaic.ops import (
     add,
     cast,
     equal,
+    expand,
     largest,
     logical_not,
     matmul,
@@ -28,9 +29,12 @@ from tosaic.ops import (
     pad,
     permute,
     reshape,
+    sub,
     take,
     total,
 )
+from tosaic.ops.composites.bitwise import shifted_right
+from tosaic.ops.integers import Bitwise
 from tosaic.passes import Legalization
 from tosaic.passes.legalization import common_rules, integer_rules
 from tosaic.targets.ethos_u import limits, transposes
@@ -68,6 +72,23 @@ def gather_by_product(m: Match[Gather]) -> Node:
         )
         return reshape(total(picks, [2]), m.node.shape)
     return cast(matmul(cast(hits, DType.FLOAT32), cast(values, DType.FLOAT32)), values.dtype)
+
+
+@rewrite(Bitwise)
+def and_by_bits(m: Match[Bitwise]) -> Node | None:
+    """Shifts take each operand apart, and the products of its bits are summed by their weights."""
+    if m.op.opcode != "BITWISE_AND":
+        return None
+
+    def bits(x: Node) -> Node:
+        """The sign, which comes last, is 0 or −1."""
+        places = constant(torch.arange(32)[None], DType.INT32)
+        column = reshape(expand(x, m.node.shape), (-1, 1))
+        shifted = shifted_right(column, places)
+        return sub(shifted, mul(pad(narrow(shifted, 1, 1, 31), 1, 0, 1), 2))
+
+    weights = constant([1 << place for place in range(31)] + [-(1 << 31)], DType.INT32)
+    return reshape(total(mul(mul(*map(bits, m.inputs)), weights), [1]), m.node.shape)
 
 
 @rewrite(ReduceMin)
@@ -120,6 +141,6 @@ def legalization(npu: EthosU) -> Legalization:
         split_deep_input,
         read_rows_of_both,
         *integer_rules(argmax if u55 else math.inf),
-        *([gather_by_product, reduce_by_halving, minimum_by_maximum] if u55 else []),
+        *([and_by_bits, gather_by_product, reduce_by_halving, minimum_by_maximum] if u55 else []),
     ]
     return Legalization(False, rules, transposes.rules(npu), limits.pads)

@@ -2,10 +2,9 @@
 
 import math
 
-from tosaic.importers.torch.table import builds, define
-from tosaic.ir import DType, Node, TensorType
+from tosaic.importers.torch.table import define
+from tosaic.ir import DType, Node
 from tosaic.ops import (
-    Operand,
     add,
     equal,
     greater,
@@ -17,27 +16,14 @@ from tosaic.ops import (
     sub,
     where,
 )
-from tosaic.ops.composites import arithmetic
-from tosaic.ops.composites.arithmetic import differ, is_nan, shifted, times
+from tosaic.ops.composites import arithmetic, bitwise
+from tosaic.ops.composites.arithmetic import differ, is_nan, times
 from tosaic.ops.composites.functions import absolute
 from tosaic.ops.composites.values import as_boolean, as_real
 
 
 def _or_else(x: Node, other: Node) -> Node:
     return where(is_nan(x), other, x)
-
-
-def _on_booleans(x: Node, result: Node) -> Node | None:
-    """Bitwise operators are supported where they are logical ones."""
-    return result if x.dtype is DType.BOOL else None
-
-
-@builds("bitwise_and __and__")
-def bitwise_and(x: Node, other: Operand, out: TensorType) -> Node | None:
-    """Keeping an integer's lowest bits leaves a remainder."""
-    if isinstance(other, int) and out.dtype is DType.INT32 and other > 0 == other & (other + 1):
-        return arithmetic.remainder(x, other + 1, out.dtype, "floor")
-    return _on_booleans(x, minimum(x, other))
 
 
 define({
@@ -82,8 +68,9 @@ define({
     "logical_or": lambda x, other: maximum(as_boolean(x), as_boolean(other)),
     "logical_xor": lambda x, other: differ(as_boolean(x), as_boolean(other)),
     "bitwise_not": lambda x: logical_not(x) if x.dtype is DType.BOOL else sub(-1, x),
-    "bitwise_or __or__": lambda x, other: _on_booleans(x, maximum(x, other)),
-    "bitwise_left_shift __lshift__": lambda x, other: shifted(x, other, left=True),
-    "bitwise_right_shift __rshift__": lambda x, other: shifted(x, other, left=False),
-    "bitwise_xor __xor__": lambda x, other: _on_booleans(x, differ(x, other)),
+    "bitwise_and __and__": lambda x, other, out: bitwise.bitwise_and(x, other, out.dtype),
+    "bitwise_or __or__": lambda x, other, out: bitwise.bitwise_or(x, other, out.dtype),
+    "bitwise_xor __xor__": lambda x, other, out: bitwise.bitwise_xor(x, other, out.dtype),
+    "bitwise_left_shift __lshift__": lambda x, other: bitwise.shifted(x, other, left=True),
+    "bitwise_right_shift __rshift__": lambda x, other: bitwise.shifted(x, other, left=False),
 })  # fmt: skip

@@ -1,0 +1,31 @@
+"""Any element-wise function of one tensor, with no entry of its own."""
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
+
+from tosaic.importers.torch.calls import invoke
+from tosaic.importers.torch.table import Arguments
+from tosaic.importers.torch.traced import Traced
+from tosaic.ir import DType, Node
+from tosaic.ops import cast
+from tosaic.ops.functions import Opaque
+
+
+def opaque_function(op: OpOverload, named: Arguments, likes: list[Tensor]) -> Node | None:
+    """None unless one operand varies, and each of the others is one number."""
+    tensors = {key: x for key, x in named.items() if isinstance(x, Traced)}
+    varying = [key for key, x in tensors.items() if isinstance(x.read(), Node)]
+    if torch.Tag.pointwise not in op.tags or len(varying) != 1 or len(likes) != 1:
+        return None
+    x = tensors.pop(key := varying[0])
+    if (
+        x.is_complex()
+        or not likes[0].is_floating_point()
+        or any(y.numel() > 1 for y in tensors.values())
+    ):
+        return None
+    others = tree_map_only(Traced, lambda y: y.read().reshape(()), named | {key: None})
+    function = Opaque(str(op), lambda values: invoke(op, others | {key: values}, "cpu"))
+    return function(cast(x.node(), DType.FLOAT32))
