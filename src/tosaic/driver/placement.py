@@ -170,9 +170,10 @@ def _tails(
     tail = [node for node in graph.nodes if node in after and node not in placed]
     taken: set[Node] = set()
     for part in partition(tail, ((node, x) for node in tail for x in node.inputs)):
-        # Padded rows would spoil the ranges of a quantised tensor, so those stay on the CPU.
+        # No one scale suits padded rows, or boxes joined with scores, so those stay in float.
         work = [node for node in part if not _is_neutral(node)]
-        if not work or not counted.isdisjoint(part) or gain(work, -HANDOVER_CYCLES) > 0:
+        joins = any(isinstance(node.op, ops.Concat) for node in part)
+        if not work or joins or not counted.isdisjoint(part) or gain(work, -HANDOVER_CYCLES) > 0:
             taken.update(part)
     return taken
 

@@ -28,7 +28,7 @@ class Quotient(Pointwise):
 
 @dataclass(frozen=True)
 class Bitwise(Pointwise):
-    """`and` of two's complements, or a shift by 0 to 31 places, of which a left one must fit."""
+    """`and` of two's complements, or a shift by 0 to 31 places. A right one rounds to nearest."""
 
     opcode: Literal["BITWISE_AND", "LOGICAL_LEFT_SHIFT", "ARITHMETIC_RIGHT_SHIFT"]
 
@@ -44,4 +44,4 @@ class Bitwise(Pointwise):
     @property
     def _operator(self) -> tosa.Elementwise | tosa.ArithmeticRightShift:
         shifts_right = self.opcode == tosa.ArithmeticRightShift.opcode
-        return tosa.ArithmeticRightShift() if shifts_right else tosa.Elementwise(self.opcode)
+        return tosa.ArithmeticRightShift(True) if shifts_right else tosa.Elementwise(self.opcode)

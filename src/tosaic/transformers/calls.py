@@ -77,7 +77,7 @@ def transcribed(model: Any, features: list[Tensor], settings: Generation) -> lis
         while len(tokens) < min(settings.context, 4 * _STEPS) and tokens[-1] not in settings.end:
             ids = torch.tensor([tokens])
             logits = model(encoder_outputs=encoded, decoder_input_ids=ids).logits[0, -1]
-            if len(tokens) > 1:
+            if len(tokens) > 1 or not (languages or rest):
                 tokens.append(int(logits.argmax()))
             else:
                 tokens += [languages[int(logits[languages].argmax())], *rest] if languages else rest

@@ -38,6 +38,7 @@ CASES = {
     "two selections joined": lambda x: torch.cat([x[x[:, 0] > 0], x[x[:, 1] < 0]]),
     "the best of a selection": lambda x: x[x > -0.5].sort(descending=True).values[:7],
     "sums of a selection": lambda x: (x[x > 0].mean(), x[x[:, 0] < 0.7].amax(0)),
+    "a selection padded to a size": lambda x: F.pad(y := x[x > 0.5][:12], (0, 12 - y.shape[0])),
     "nms": suppressed,
     "topk": lambda x: (*x.topk(3, 0), x.flatten().topk(5, largest=False).indices),
     "sort": lambda x: x.sort(0),

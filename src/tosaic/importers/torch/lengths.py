@@ -129,13 +129,17 @@ class Lengths:
 
         def tensor(like: Tensor) -> Traced:
             x, axes = next(given)
+            is_empty = any(isinstance(size, int) and not size for size in like.shape)
             for axis, length in axes.items():
                 size = like.shape[axis]
                 if isinstance(size, torch.SymInt) and not _expression(size).is_Integer:
                     size = (self._length(size) or length).bound
                     # The same count, from this call: a shortened search then replaces the whole.
                     self._known[_expression(like.shape[axis])] = Length(size, length.count)
-                x = ops.pad(x, axis, 0, int(size) - x.shape[axis])
+                x = x if is_empty else ops.pad(x, axis, 0, int(size) - x.shape[axis])
+            if is_empty:
+                empty = torch.zeros([self._bound(size) for size in like.shape], dtype=like.dtype)
+                return Traced(empty, empty)
             shape = x.shape if axes else [self._bound(size) for size in like.shape]
             meta = torch.empty(shape, dtype=like.dtype, device="meta")
             return Traced(meta, converted(ops.reshape(x, shape), type_of(meta).dtype))
@@ -173,13 +177,15 @@ class Lengths:
         mask = _node(c.named["mask"])
         if mask.shape != c.x.shape or mask.value is not None:
             return None
-        return self._masked(c.x, 0, mask, c.own, {})
+        return self._masked(c.x, 0, mask, c.own)
 
-    def _masked(self, x: Node, axis: int, mask: Node, inner: Axes, outer: Axes) -> "_Results":
+    def _masked(self, x: Node, axis: int, mask: Node, inner: Axes) -> "_Results":
         selected = self._selected(mask, inner)
+        if not x.size:  # Its rows hold nothing, but their count may still be asked for.
+            return [(x, {axis: selected.length})]
         merged = ops.reshape(x, (*x.shape[:axis], mask.size, *x.shape[axis + mask.rank :]))
         rows = indexing.index_select(merged, axis, selected.positions)
-        return [(rows, outer | {axis: selected.length})]
+        return [(rows, {axis: selected.length})]
 
     def _index(self, c: "_Call") -> "_Results":
         given = {i: _node(x) for i, x in enumerate(c.named["indices"]) if x is not None}
@@ -188,9 +194,9 @@ class Lengths:
             if others or (first.value is not None and not c.involved):
                 return None
             inner = {i - axis: n for i, n in c.own.items() if axis <= i < axis + first.rank}
-            return self._masked(c.x, axis, first, inner, {}) if len(inner) == len(c.own) else None
-        if not c.involved:
-            return None
+            return self._masked(c.x, axis, first, inner) if len(inner) == len(c.own) else None
+        if not (c.involved and c.x.size):
+            return [(c.x, {})] if c.involved else None
         for i, length in c.own.items():  # A negative index counts from the true end.
             if i in given and not indexing.is_position(given[i]):
                 given[i] = ops.where(

@@ -49,8 +49,12 @@ def shifted(x: Operand, count: Operand, left: bool) -> Node:
 
 
 def shifted_right(x: Node, places: Node) -> Node:
-    """A negative number is shifted as its complement, since Ethos-U55 would round it to zero."""
+    """By a shift that rounds to nearest, as Vela's for Ethos-U55 does whatever it is asked.
+
+    Half a step is taken off first, and a negative number goes as its complement, to leave room.
+    """
     negative = ops.cast(ops.greater(0, x), DType.INT32)
-    operands = ops.matched(ops.maximum(x, ops.sub(-1, x)), places)
+    half = Bitwise("LOGICAL_LEFT_SHIFT")(ops.minimum(places, 1), ops.maximum(ops.sub(places, 1), 0))
+    operands = ops.matched(ops.sub(ops.maximum(x, ops.sub(-1, x)), half), places)
     sign = ops.sub(1, ops.mul(negative, 2))
     return ops.sub(ops.mul(Bitwise("ARITHMETIC_RIGHT_SHIFT")(*operands), sign), negative)
