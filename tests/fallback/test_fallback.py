@@ -49,7 +49,7 @@ def side_by_side(x, a, b, c):
 CASES = {
     "side_by_side": (Net(side_by_side, 3), 2),
     "cpu_first": (
-        Net(lambda x, a, b: {"y": a(x) + b(x + x.nonzero().cumsum(0).sum() / 1e7), "n": 3, "x": x}),
+        Net(lambda x, a, b: {"y": a(x) + b(x + x.nonzero().flip(0).sum() / 1e7), "n": 3, "x": x}),
         1,
     ),
 }

@@ -295,7 +295,8 @@ def test_a_floor_that_is_already_met_changes_nothing():
 def test_a_floor_past_8_bit_weights_doubles_them():
     program = deep().compile(U85, min_sqnr_db=60)
     assert deep().db(program) >= 60
-    assert (program.inputs[0].dtype, len(program.report.notes)) == ("int16", 2)
+    notes = [note for note in program.report.notes if "prefetch" not in note]
+    assert (program.inputs[0].dtype, len(notes)) == ("int16", 2)
     check_on_the_reference_and_the_npu(program, deep().unseen[:1])
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+_CACHE_BYTES = 1 << 16
 BLOCKS = [
     "vela_bin_stream",
     "cmd_data",
@@ -60,12 +61,12 @@ class RecordingBackend:
         blocks = read_blocks(ctypes.string_at(payload, payload_bytes), self._named_data)
         (arena_bytes,) = struct.unpack("<I", blocks["scratch_size"])
         commands, weights, arena, cache = (
-            torch.tensor(list(content), dtype=torch.uint8)
+            torch.tensor(np.frombuffer(content, "u1"))
             for content in (
                 blocks["cmd_data"],
                 blocks["weight_data"],
                 bytes(arena_bytes),
-                bytes(9999),
+                bytes(_CACHE_BYTES),
             )
         )
         ports, input_count = [*blocks["inputs"], *blocks["outputs"]], len(blocks["inputs"])

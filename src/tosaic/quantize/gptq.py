@@ -28,12 +28,13 @@ class Gptq:
     @staticmethod
     def learn(halves: Tensor) -> "Gptq | None":
         """From the products of each pair of channels' gradients, in each half of the samples."""
-        halves = halves.nan_to_num(0, 0, 0).double()
-        sizes = halves.sum(0).diagonal()
-        if not halves.diagonal(0, 1, 2).sum(1).min() > 0:
+        halves = halves.nan_to_num(0, 0, 0)
+        diagonals = halves.diagonal(0, 1, 2)
+        if not diagonals.mean(1).min() > 0:
             return None
-        order = sizes.argsort(descending=True, stable=True)
-        first, second = halves[:, order][:, :, order]
+        order = diagonals.sum(0).argsort(descending=True, stable=True)
+        first, second = (x.index_select(0, order).index_select(1, order) for x in halves)
+        first, second = first / diagonals.mean(), second / diagonals.mean()
 
         def remains(damping: float) -> Tensor:
             feedback = _feedback(first, damping)
@@ -43,8 +44,8 @@ class Gptq:
         best = min(trials, key=lambda damping: trials[damping].sum().item())
         if trials[best].sum() > _LEAST_GAIN * second.trace():
             return None
-        left = (trials[best] + 1e-300) / (second.diagonal() + 1e-3 * second.diagonal().mean())
-        return Gptq(order, _feedback(first + second, best).float(), left[order.argsort()].float())
+        left = (trials[best] + 1e-30) / (second.diagonal() + 1e-3 * second.diagonal().mean())
+        return Gptq(order, _feedback(first + second, best), left[order.argsort()])
 
     def round(self, weight: Tensor, top: int, equalization: Tensor | None) -> Tensor:
         """Whole numbers for weight[O, I], whose input channels have those scales."""

@@ -145,7 +145,7 @@ class _Probes:
             value, total, gradient = values[node].detach(), self._squares[node], next(gradients)
             if node.op in self._factored:
                 at_results[node] = gradient
-            gradient, depth = gradient * (value != 0), len(total)  # Zero is stored exactly.
+            gradient, depth = value.sign().mul_(gradient), len(total)  # Zero is stored exactly.
             self._squares[node] = total + gradient.reshape(-1, depth).square_().sum(0)
             self._powers[node] = self._powers[node] + value.reshape(-1, depth).square().mean(0)
         for conv in self._trainable:

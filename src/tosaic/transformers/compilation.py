@@ -39,6 +39,7 @@ def compile(
     prefill: int = 8,
     weight_bits: float | None = None,
     sram: int | str | None = None,
+    prefetch: bool = False,
     verify: bool = True,
     progress: bool = True,
 ) -> LanguageModel:
@@ -77,6 +78,7 @@ def compile(
             weight_bits=weight_bits or 8,
             fallback="cpu",
             sram=sram,
+            prefetch=prefetch,
             verify=verify,
         )
     return LanguageModel(program, settings)

@@ -156,7 +156,7 @@ class Interpreter(TorchDispatchMode):
             return self.call(pure, (), named_pure, like)
         targets = [named[name] for name in written]
         if table.name_of(pure) in ("copy", "fill"):  # The old values play no part.
-            named_pure["self"] = _traced(torch.empty_like(meta_like(targets[0]), device="cpu"))
+            named_pure["self"] = _traced(torch.zeros_like(meta_like(targets[0]), device="cpu"))
         results = self._compute(pure, named_pure, like)
         for target, result in zip(targets, tree_leaves(results), strict=True):
             content = result.read()
@@ -202,7 +202,7 @@ class Interpreter(TorchDispatchMode):
         ]
         if reads_only_types(op):
             named = tree_map_only(
-                Traced, lambda x: torch.empty_like(meta_like(x), device="cpu"), named
+                Traced, lambda x: torch.zeros_like(meta_like(x), device="cpu"), named
             )
             varying = []
         if not varying and not is_random(op):

@@ -53,8 +53,8 @@ def shifted_right(x: Node, places: Node) -> Node:
 
     Half a step is taken off first, and a negative number goes as its complement, to leave room.
     """
-    negative = ops.cast(ops.greater(0, x), DType.INT32)
+    fill = ops.minimum(ops.maximum(x, -1), 0)
     half = Bitwise("LOGICAL_LEFT_SHIFT")(ops.minimum(places, 1), ops.maximum(ops.sub(places, 1), 0))
     operands = ops.matched(ops.sub(ops.maximum(x, ops.sub(-1, x)), half), places)
-    sign = ops.sub(1, ops.mul(negative, 2))
-    return ops.sub(ops.mul(Bitwise("ARITHMETIC_RIGHT_SHIFT")(*operands), sign), negative)
+    sign = ops.add(1, ops.mul(fill, 2))
+    return ops.add(ops.mul(Bitwise("ARITHMETIC_RIGHT_SHIFT")(*operands), sign), fill)

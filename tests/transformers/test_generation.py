@@ -1,0 +1,118 @@
+"""Stock models of transformers, against their own logits and their own greedy search."""
+
+import ctypes
+import shutil
+
+import pytest
+import torch
+
+import tosaic
+from tests.support import sqnr_db
+from tests.support.recording_npu import RecordingNpu, build_with_driver
+from tests.transformers.models import (
+    CONFIGS,
+    CONTEXT,
+    DEPTH,
+    clips,
+    compiled,
+    stock,
+    texts,
+    transformers,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+TEXT, CLIP = texts(1, 5), clips(1, 7)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_logits_through_the_cache(name):
+    program, model = compiled(name), stock(name)
+    assert program.report.verified
+    if name == "whisper":
+        expected, actual = model(CLIP, decoder_input_ids=TEXT).logits, program.logits(TEXT, CLIP)
+    else:
+        expected, actual = model(TEXT).logits, program.logits(TEXT)
+    assert sqnr_db(expected, actual) > 30
+
+
+@pytest.mark.parametrize(("name", "given"), [("llama", TEXT[:, :7]), ("whisper", CLIP)])
+def test_it_generates_what_transformers_does_and_is_saved(name, given, tmp_path):
+    compiled(name).save(tmp_path)
+    expected = stock(name).generate(given, max_new_tokens=6, do_sample=False)
+    assert torch.equal(tosaic.transformers.load(tmp_path).generate(given, 6), expected)
+
+
+def test_methods_share_their_weights_and_a_prompt_costs_little(monkeypatch):
+    """At this size, tables outweigh the weights, so only the linear layers are counted."""
+    monkeypatch.setattr("tosaic.targets.ethos_u.backend._WORTH_REBLOCKING", 0)
+    program = compiled.__wrapped__("llama", 4)
+    prefill, decode = (program.report.methods[name] for name in ("prefill", "decode"))
+    assert prefill.cycles < 2 * decode.cycles
+    assert len({npu.weights for npu in program.executable.npu_programs()}) == 1
+    layers = [x for x in program.report.layers if x.module_type == "Linear"]
+    assert sum(x.weight_bytes for x in layers) < 0.9 * stock("llama").num_parameters()
+
+
+def test_the_greedy_loop_in_c(tmp_path):
+    if not shutil.which("gcc"):
+        pytest.skip("needs gcc")
+    program, tokens = compiled("llama"), TEXT[0].int()
+    program.export(tmp_path / "lm.c")
+    _npu = RecordingNpu(library := build_with_driver(tmp_path), program)
+    assert library.lm_generate(ctypes.c_void_p(tokens.data_ptr()), 7, 13) == 13
+    assert torch.equal(tokens[:13].long(), program.generate(TEXT[:, :7], 6)[0])
+    assert library.lm_generate(ctypes.c_void_p(tokens.data_ptr()), CONTEXT + 1, 99) == -1
+
+
+def test_each_entry_point_is_a_method_of_the_pte(tmp_path, backend):
+    from executorch.runtime import Runtime
+
+    program = compiled("llama")
+    backend.npu = RecordingNpu(None, program)
+    loaded = Runtime.get().load_program(program.export(tmp_path / "lm.pte")[0].read_bytes())
+    assert {"prefill", "decode"} <= loaded.method_names
+    decode, tokens = loaded.load_method("decode"), TEXT[:, :3].int()
+    logits = [
+        decode.execute([tokens[:, [i]], torch.tensor([i]).int()])[0].clone() for i in range(3)
+    ]
+    assert sqnr_db(program.logits(tokens), torch.cat(logits, 1)) > 40
+
+
+def test_transformers_own_static_cache_wrapper():
+    from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS["llama"]).eval()
+    model.load_state_dict(stock("llama").state_dict())
+    model.generation_config.cache_implementation = "static"
+    wrapper = TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=CONTEXT)
+
+    def calls(row):
+        return [
+            {"input_ids": x[None, None], "cache_position": torch.tensor([i])}
+            for i, x in enumerate(row)
+        ]
+
+    samples = [call for row in texts(4, 0) for call in (*calls(row), None)]
+    options = {"target": "ethos-u85-256", "precision": "int16", "calibration": samples}
+    program = tosaic.compile(wrapper, samples[0], **options)
+    logits = torch.cat([program.run(**call) for call in calls(TEXT[0])], 1)
+    assert sqnr_db(stock("llama")(TEXT).logits, logits) > 28
+
+
+@pytest.mark.parametrize(
+    ("action", "cause"),
+    [
+        (lambda: compiled("llama").generate(TEXT, 5), "compiled for 16"),
+        (lambda: compiled("llama").generate(TEXT[:, :4] + 999), "outside the model's vocabulary"),
+        (lambda: compiled("whisper").logits(TEXT), "needs input_features"),
+        (lambda: tosaic.transformers.compile(stock("llama"), calibration=[]), "empty"),
+        (lambda: tosaic.transformers.compile(stock("gpt2"), calibration=[], context=9999), "limit"),
+        (
+            lambda: tosaic.transformers.compile(torch.nn.Linear(DEPTH, 2), calibration=[]),
+            "generates",
+        ),
+    ],
+)
+def test_what_is_wrong_is_named(action, cause):
+    with pytest.raises(tosaic.InvalidInput, match=cause):
+        action()
