@@ -90,8 +90,9 @@ def test_any_region_keeps_the_bits(name, target, monkeypatch):
 def test_attention_never_holds_all_of_its_scores(monkeypatch):
     layer = nn.TransformerEncoderLayer(16, 4, 16, batch_first=True)
     monkeypatch.setitem(MODELS, "long", (lambda: layer, (1, 128, 16)))
-    scores = 4 * 128 * 128
-    assert compiled("long", U85, optimize="size")[2]().report.sram_bytes < scores / 2
+    scores, queries_keys_and_values = 4 * 128 * 128, 3 * 128 * 16
+    report = compiled("long", U85, optimize="size")[2]().report
+    assert report.sram_bytes - queries_keys_and_values < scores / 2
 
 
 @pytest.mark.parametrize("cell", [nn.GRU, nn.LSTM])

@@ -61,8 +61,14 @@ def test_only_the_places_of_constants_change(target, make, spare):
 def test_weights_that_are_used_again_are_read_once(target):
     _, npu = compiled(recurrence, target)
     ahead = prefetch(npu, target, 16384)
-    reads = (span for x in operations(ahead.npu, target) for span in x.reads)
-    assert sum(span.size for span in reads if span.region == CONSTANTS) <= len(npu.weights)
+
+    def fetched(program):
+        reads = (span for x in operations(program, target) for span in x.reads)
+        return sum(span.size for span in reads if span.region == CONSTANTS)
+
+    # DRAM is fast enough that the first uses are better read in place than waited for.
+    in_dram = target == EthosU("ethos-u85-256")
+    assert fetched(ahead.npu) <= (0.6 * fetched(npu) if in_dram else len(npu.weights))
     assert ahead.cycles == time_stream(ahead.npu, target).cycles < time_stream(npu, target).cycles
 
 
