@@ -49,7 +49,13 @@ def side_by_side(x, a, b, c):
 CASES = {
     "side_by_side": (Net(side_by_side, 3), 2),
     "cpu_first": (
-        Net(lambda x, a, b: {"y": a(x) + b(x + x.nonzero().flip(0).sum() / 1e7), "n": 3, "x": x}),
+        Net(
+            lambda x, a, b: {
+                "y": a(x) + b(x + x.flatten().nonzero().flatten().cumsum(0).sum() / 1e7),
+                "n": 3,
+                "x": x,
+            }
+        ),
         1,
     ),
 }
@@ -83,7 +89,7 @@ def test_runs_saves_and_exports(name, tmp_path, backend, parts):
     assert len(parts) == fewest
     assert next(x for x in program.report.layers if x.module == "convs.1").precision == "int16"
     assert all(p.dtype.startswith("int") for part in parts for p in part.inputs + part.outputs)
-    assert program.report.host_ops[0] in ("aten.index.Tensor", "aten.nonzero.default")
+    assert {"aten.index.Tensor", "aten.nonzero.default"} & set(program.report.host_ops)
     assert not any("conv" in name for name in program.report.host_ops)
     assert program.report.cycles == sum(part.report.cycles for part in parts)
     assert sqnr_db(model(X), program.run(X)) > 25

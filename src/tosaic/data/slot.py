@@ -25,7 +25,7 @@ class Slot:
 
     @staticmethod
     def of(port: Port) -> "Slot":
-        feed = port.camera and Feed(port.camera, port.name, port.shape, port.model_dtype)
+        feed = Feed(port.camera, port.name, port.shape, port.model_dtype) if port.camera else None
         return Slot(port.name, tuple(port.shape), port.model_dtype, feed)
 
     @property

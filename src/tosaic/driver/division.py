@@ -52,7 +52,8 @@ def divide(graph: Graph) -> Division:
 
     numbers = {x: i for i, x in enumerate(graph.inputs)}
     waiting = set(graph.arguments)
-    parts, placed, held = [], {}, 0
+    placed: dict[int, int] = {}
+    parts, held = [], 0
     for stage in sorted({*members, *returned}):
         given = [ends[i] for i in returned[stage]]
         passed = [x for x in members[stage] if last_use.get(x, stage) > stage and x not in given]

@@ -159,7 +159,7 @@ def _tails(
     for node in reversed(graph.nodes):
         if node in before_layers or not (node in light or node in placed):
             before_layers.update(node.inputs)
-    after, counted = set(placed), set()
+    after, counted = set(placed), set[Node]()
     for node in graph.nodes:
         if not after.isdisjoint(node.inputs) and node in light and node not in before_layers:
             after.add(node)
@@ -210,9 +210,8 @@ def _on_npu(node: Node) -> Node:
         case host.TopK() if node.inputs[1].value is not None:
             return ordering.first_ranks(node.inputs[0], op.k, op.largest)[1]
         case host.Scatter():
-            return indexing.scatter_by_products(
-                node.inputs[0], op.axis, *node.inputs[1:], op.accumulate
-            )
+            x, index, source = node.inputs
+            return indexing.scatter_by_products(x, op.axis, index, source, op.accumulate)
         case host.HostOp():
             raise Unsupported([])
     return node

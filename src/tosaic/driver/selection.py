@@ -93,7 +93,7 @@ def _calibrated(context: Context, calibration: Calibration) -> Selection:
 def _calibrated_by_proxy(context: Context, stream: Stream) -> Selection:
     """For a model that is too large to search over. Its first sequence only measures accuracy."""
     module, boundary, samples = context.module, context.boundary, iter(stream)
-    unseen = list(takewhile(bool, samples))
+    unseen = list(filter(None, takewhile(bool, samples)))
     calibrator = quantize.Calibrator(module)
     instance = Instance(module, calibrator.observe)
     for sample in samples:

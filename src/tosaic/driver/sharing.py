@@ -57,7 +57,7 @@ class _Reusable(Calibration):
     def __init__(self, context: Context, read: Callable[[], Stream]) -> None:
         module, boundary, floor = context.module, context.boundary, context.options.has_floor
         super().__init__(module, boundary, read(), floor)
-        self._twin = lambda: Calibration(module, boundary, read(), floor)
+        self._twin: Callable[[], Calibration] = lambda: Calibration(module, boundary, read(), floor)
         self._first = super().statistics(), super().validator()
 
     def statistics(self) -> Statistics:

@@ -6,8 +6,9 @@ from itertools import accumulate
 
 from tosaic.errors import InvalidInput
 from tosaic.export.deployment import Deployment
-from tosaic.program.memory import aligned, stored_bytes
+from tosaic.program.memory import stored_bytes
 from tosaic.targets import EthosU
+from tosaic.targets.allocation import aligned
 from tosaic.targets.ethos_u.stream.state import relocate_ports
 from tosaic.targets.ethos_u.vela.compiler import Placement
 
@@ -48,4 +49,4 @@ def _cop2(cop1: bytes, cache_bytes: int) -> bytes:
     metadata = b"VEUM" + struct.pack("<HHI", 1, 0, len(fields)) + fields + b"\xff" * 4
     entry = struct.pack("<I", len(metadata)) + metadata + commands
     body = struct.pack("<II", _COMMAND_STREAM, len(entry)) + entry
-    return b"COP2" + struct.pack("<HHQ", 1, 0, len(body)) + body
+    return b"".join([b"COP2", struct.pack("<HHQ", 1, 0, len(body)), body])

@@ -41,16 +41,17 @@ def assemble(
             for name in methods:
                 loaded.load_method(name)  # This fails if an operator has no kernel.
             pte = _pte({"forward": (whole, tuple(map(blank, source.inputs)))}) if whole else None
+        pairs = enumerate(zip(division.steps, division.bodies, strict=True))
+        runnable = tuple(_runnable(step, body, host, f"step{i}") for i, (step, body) in pairs)
+        method = Method(_signature(exported, source), runnable, division.results)
+        sqnr_db = _sqnr_db(method, source, division)  # A kernel may refuse only when it runs.
     except Exception as error:
         names = ", ".join(dict.fromkeys(division.report.host_ops))
         cause = f"ExecuTorch cannot run what is left to the CPU ({names}): {first_line(error)}"
         fix = "write those with other operations, or do them outside the model"
         raise unsupported(cause, fix) from error
 
-    pairs = enumerate(zip(division.steps, division.bodies, strict=True))
-    runnable = tuple(_runnable(step, body, host, f"step{i}") for i, (step, body) in pairs)
-    method = Method(_signature(exported, source), runnable, division.results)
-    report = replace(division.report, sqnr_db=_sqnr_db(method, source, division))
+    report = replace(division.report, sqnr_db=sqnr_db)
     return Program(Executable(target, {FORWARD: method}, pte=pte), report)
 
 

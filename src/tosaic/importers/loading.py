@@ -24,7 +24,6 @@ Model = nn.Module | ExportedProgram | Imported | str | os.PathLike[str]
 Arguments = tuple[Any, ...] | Mapping[str, Any]
 
 
-@torch.autocast("cpu", enabled=False)
 def import_model(
     model: Model,
     example_inputs: Arguments | None = None,
@@ -32,6 +31,13 @@ def import_model(
 ) -> Imported:
     """What cannot be imported stays in the module as `Refused`, so that all of it can be listed."""
     avoid_inherited_threads()
+    with torch.autocast("cpu", enabled=False):
+        return _imported(model, example_inputs, methods)
+
+
+def _imported(
+    model: Model, example_inputs: Arguments | None, methods: Mapping[str, Arguments] | None
+) -> Imported:
     if isinstance(model, Imported):
         return model
     if isinstance(model, torch.jit.ScriptModule):

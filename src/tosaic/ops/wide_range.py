@@ -65,7 +65,7 @@ def logarithmic_index(x: Node) -> Node:
 def stored_at(index: Tensor) -> Tensor:
     """The inverse of `logarithmic_index`."""
     octaves = (index.double() - DType.INT16.min) / 2**_MANTISSA_BITS
-    return octaves.floor().exp2() * (1 + octaves.frac()) - 1
+    return torch.sub(octaves.floor().exp2() * (1 + octaves.frac()), 1)
 
 
 def _integers(x: Node) -> Node:

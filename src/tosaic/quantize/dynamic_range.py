@@ -96,4 +96,4 @@ def _noise_at_16_bits(table: Node, chain: set[Node], statistics: Statistics) -> 
         return 0.0
     y, beside = y[finite], beside[finite]
     signal = y.square().clamp(min=y.square().median().item() + 1e-60)
-    return ((beside - y).square() / signal).mean().item() / 12
+    return float(((beside - y).square() / signal).mean()) / 12

@@ -106,7 +106,9 @@ def explore(
 
 def combinations(axes: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Arguments of `compile`, all checked before any is compiled."""
-    lists = {k: list(x) if isinstance(x, list | tuple | range) else [x] for k, x in axes.items()}
+    lists: dict[str, list[Any]] = {
+        k: list(x) if isinstance(x, list | tuple | range) else [x] for k, x in axes.items()
+    }
     if not 0 < (count := math.prod(map(len, lists.values()))) <= MAX_POINTS:
         cause = f"that is {count:,} combinations of targets, precisions and budgets"
         raise InvalidInput(cause, f"give from 1 to {MAX_POINTS}")

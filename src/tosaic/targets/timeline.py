@@ -16,7 +16,7 @@ class Timeline:
 
     @property
     def cycles(self) -> int:
-        return round(self.durations.sum())
+        return round(float(self.durations.sum()))
 
     def busy(self, lane: str) -> float:
         """The share of all the time. A unit that the target lacks is never busy."""

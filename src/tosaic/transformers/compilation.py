@@ -122,7 +122,7 @@ def _settings(model: Any, context: int) -> Generation:
     start, languages = [], {}
     if config.is_encoder_decoder:
         languages = _languages(getattr(given, "lang_to_id", None) or {})
-        task = [given.task_to_id["transcribe"]] if languages else []
+        task = [vars(given)["task_to_id"]["transcribe"]] if languages else []
         start = [*tokens("decoder_start_token_id"), *task, *tokens("no_timestamps_token_id")]
     hidden = map(tokens, ("eos_token_id", "suppress_tokens", "begin_suppress_tokens"))
     end, suppressed, first = ([x for x in each if x < config.vocab_size] for each in hidden)

@@ -163,4 +163,4 @@ def token_rows(ids: Any, vocabulary: int, what: str) -> list[list[int]]:
     if tokens.min() < 0 or tokens.max() >= vocabulary:
         cause = f"{what} holds a token outside the model's vocabulary of {vocabulary:,}"
         raise InvalidInput(cause, "use the model's own tokeniser")
-    return tokens.tolist()
+    return [row.tolist() for row in tokens]

@@ -1,7 +1,7 @@
 """Entry points for a stock model of transformers, around a key-value cache of fixed size."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
 from typing import Any
 
@@ -49,6 +49,7 @@ def with_entry_points(stock: Any, context: int, features: Tensor | None) -> Any:
     weights = {id(x): x for x in stock.parameters() if x.dtype is torch.float32}
     model = copy.deepcopy(stock, weights).float().eval()
     token = torch.zeros(1, 1, dtype=torch.long)
+    methods: list[Callable[..., Tensor | None]]
     if features is None:
         own, methods = model(token, use_cache=True).cache, [prefill, decode, score]
     else:
@@ -81,7 +82,7 @@ def score(model: Any, tokens: Tensor) -> Tensor:
 
 def encode(model: Any, input_features: Tensor) -> None:
     """The decoder runs only for its projections of the encoder's result."""
-    cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+    cache: Any = EncoderDecoderCache(DynamicCache(), DynamicCache())
     token = torch.zeros(1, 1, dtype=torch.long)
     model(input_features, decoder_input_ids=token, cache=cache, use_cache=True)
     for stored, layer in zip(model.encoder_cache, cache.cross_attention_cache.layers, strict=True):
@@ -134,4 +135,4 @@ def _fit_audio_window(encoder: Any, frames: int) -> None:
     encoder.config = copy.copy(encoder.config)
     encoder.config.max_source_positions = frames // stride
     table = encoder.embed_positions.weight[: frames // stride]
-    encoder.embed_positions = nn.Embedding.from_pretrained(table)  # type: ignore[no-untyped-call]
+    encoder.embed_positions = nn.Embedding.from_pretrained(table)

@@ -11,7 +11,7 @@ from tosaic.ops import Function, Gather, reshape
 
 def tabulate(graph: Graph, position: Node, count: int) -> Graph:
     """For a `position` below `count`."""
-    pure, computed = {position}, set()
+    pure, computed = {position}, set[Node]()
     for node in graph.nodes:
         if node.value is not None or (node.inputs and pure.issuperset(node.inputs)):
             pure.add(node)

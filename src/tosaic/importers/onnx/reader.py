@@ -82,7 +82,7 @@ class Weights:
             limits.check_file(self._path, self._bytes)
             with source.open("rb") as file:
                 file.seek(offset)
-                return file.read(length)
+                return bytes(file.read(length))
         except (OSError, RuntimeError) as error:  # The second is a loop of links.
             cause = f"cannot read {location!r}, which has the weights of {self._path}: {error}"
             raise InvalidInput(cause, "check its name and its mode") from None

@@ -151,7 +151,7 @@ class _Interpreter:
                 return self._branch(op, *map(operand, op.inputs))
         if op.name not in TABLE:
             raise no_equivalent(op.name.replace("CUSTOM", "the custom operator"))
-        return self._build(op, [x and operand(x) for x in op.inputs])
+        return self._build(op, [operand(x) if x else None for x in op.inputs])
 
     def _build(self, op: Operator, operands: list[Node | None]) -> list[Node]:
         builder = TABLE[op.name]

@@ -106,7 +106,7 @@ def _elements(tensor: Tensor) -> NDArray[np.generic]:
     count = math.prod(tensor.shape)
     if tensor.type == "INT4":  # Two to a byte, the low half first.
         halves = np.stack([tensor.data << 4, tensor.data], 1).view(np.int8) >> 4
-        return halves.reshape(-1)[:count].reshape(tensor.shape)
+        return np.reshape(halves.reshape(-1)[:count], tensor.shape)
     if tensor.type == "BOOL":
         return tensor.data[:count].reshape(tensor.shape).astype(bool)
     return np.frombuffer(tensor.data, tensor.type.lower(), count).reshape(tensor.shape).copy()

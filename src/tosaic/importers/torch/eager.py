@@ -78,7 +78,7 @@ def record(model: nn.Module, programs: Mapping[str, ExportedProgram]) -> Recordi
         set_evaluation_mode(model)
         seed, first = torch.get_rng_state(), _python_values(model)
         tensors = {path: (x, x.detach()) for path, x in tensors_of(model).items()}
-        values, changed = first, {}
+        values, changed = first, dict[str, None]()
         try:
             for round_ in range(MOST_ROUNDS):
                 earlier = values

@@ -251,7 +251,7 @@ class Lengths:
         length = c.own.get(axis) or Length.of(c.x.shape[axis])
         kept = length if k is None else Length.of(k)
         x = ops.move_axis(c.x, axis, -1)
-        descending = c.named.get("largest", c.named.get("descending"))
+        descending = bool(c.named.get("largest", c.named.get("descending")))
         rows = ops.reshape(x, (-1, length.bound))
         found = ordering.best(rows, min(kept.bound, length.bound), descending, length.count)
         results = (ops.move_axis(ops.reshape(y, (*x.shape[:-1], -1)), -1, axis) for y in found)
@@ -264,9 +264,8 @@ class Lengths:
         if axis is None or (length := c.own.get(axis % c.x.rank)) is None:
             return None
         rows = ops.reshape(ops.move_axis(c.x, axis, -1), (-1, length.bound))
-        return [(y, {}) for y in ordering.best(rows, 1, "max" in c.name, length.count)][
-            c.name.startswith("arg") :
-        ]
+        found = ordering.best(rows, 1, "max" in c.name, length.count)
+        return [(y, {}) for y in found[c.name.startswith("arg") :]]
 
     _argmin = _argmax
 
@@ -308,11 +307,11 @@ class Lengths:
         return [(c.named["s"].count, {})] if isinstance(c.named["s"], Length) else None
 
     def _nms(self, c: "_Call") -> "_Results":
-        boxes, scores, threshold, classes = [*c.named.values(), None][:4]
+        boxes, scores, threshold, *classes = c.named.values()
         if not boxes.numel():
             return None
         length = c.own.get(0) or Length.of(boxes.shape[0])
-        labels = None if classes is None else _node(classes)
+        labels = _node(classes[0]) if classes and classes[0] is not None else None
         kept = selection.suppress(c.x, _node(scores), labels, length, threshold, self._capacity)
         return [(self._noted(kept).positions, {0: kept.length})]
 

@@ -93,7 +93,7 @@ def _parts(x: Any) -> Iterator[tuple[Any, Any]]:
     elif isinstance(x, SimpleNamespace | nn.Module | Tensor) or not _is_machinery(type(x)):
         yield "", type(x)
         yield "", getattr(x, "__dict__", None)
-        yield from ((name, Attribute(x, name)) for name in _slots(type(x)))
+        yield from ((name, Attribute(x, name)) for name in _slots(x.__class__))
 
 
 def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:

@@ -50,7 +50,7 @@ class CopyOnWrite(TorchDispatchMode):
     def _save(self, key: int) -> None:
         if key in self._storages and key not in self._saved:
             with _disable_current_modes():  # Export's would make the copy a fake one.
-                self._saved[key] = self._storages[key].clone()  # type: ignore[no-untyped-call]
+                self._saved[key] = self._storages[key].clone()
 
     def has_written(self, x: Tensor) -> bool:
         return id(_storage(x)) in self._saved
@@ -75,7 +75,7 @@ def sandbox(model: nn.Module) -> Iterator[CopyOnWrite]:
     writes = CopyOnWrite([x for x, _ in tensors])
     try:
         # A changed version would invalidate the gradients that the user has yet to take.
-        with torch.autograd._unsafe_preserve_version_counter(versioned):
+        with torch.autograd.grad_mode._unsafe_preserve_version_counter(versioned):
             yield writes
     finally:
         writes.undo()
@@ -111,7 +111,7 @@ def _storage(x: object) -> torch.UntypedStorage | None:
 
 @cache
 def _may_write(op: OpOverload) -> list[str]:
-    schema = torch._C._SchemaInfo(op._schema)  # type: ignore[attr-defined]
+    schema = torch._C._SchemaInfo(op._schema)
     return [x.name for x in op._schema.arguments if schema.is_mutable(x.name)]
 
 

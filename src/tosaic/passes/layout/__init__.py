@@ -111,14 +111,14 @@ def _trials(module: Module, free: Sequence[Hashable]) -> list[set[Hashable]]:
         for port, x in zip(ports, graph.inputs, strict=True):
             uses[port].append((name, tuple(n == 1 for n in x.shape), _uses(x, graph)))
     alike: dict[Hashable, set[Hashable]] = defaultdict(set)
-    for port in free:
-        alike[tuple(uses[port])].add(port)
+    for key in free:
+        alike[tuple(uses[key])].add(key)
     return list(alike.values())
 
 
 def _uses(x: Node, graph: Graph) -> Hashable:
     """The permutes on the way from `x` to the first operators that compute, and their kinds."""
-    found: set[Hashable] = set()
+    found: set[object] = set()
     seen, waiting = {x}, [x]
     while waiting:
         node = waiting.pop()

@@ -35,7 +35,7 @@ def c_source(routines: Mapping[str, Routine], stored: Mapping[bytes, str] | None
     constants, names = [], {}
     for x in (x for routine in routines.values() for x in routine.constants):
         key = x.c_type, x.content
-        if stored and x.content in stored:
+        if stored and x.content and x.content in stored:
             arrays[key] = stored[x.content]
         elif key not in arrays:
             arrays[key] = f"tosaic_constant{len(arrays)}"

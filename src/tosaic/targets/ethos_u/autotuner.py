@@ -5,11 +5,12 @@ import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from tosaic.errors import GoalNotMet
 from tosaic.ir import Graph
+from tosaic.ops import Conv
 from tosaic.progress import track
 from tosaic.targets.backend import Goals
 from tosaic.targets.built import Built
@@ -34,6 +35,8 @@ _SIZE_WEIGHTS = 1.0, 0.25
 """When size is asked for, half the SRAM is worth twice the cycles, or 16 times the flash."""
 _TILING_MARGIN = 0.9
 """Tiles aim this far under a budget, which leaves Vela room to buffer weights."""
+_MANY_WEIGHTS = 1 << 26
+"""Vela takes half a minute over so many, so tiles are then tried only if the budgets need them."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,7 @@ class Autotuner:
     """Asks Vela about lowerings. What it tries never depends on timing, so neither do the bytes."""
 
     def __init__(self, graph: Graph, npu: EthosU, goals: Goals) -> None:
-        self._graph, self._tiler = graph, Tiler(graph, npu)
-        self._npu, self._goals = npu, goals
+        self._graph, self._npu, self._goals = graph, npu, goals
         self._state_in_sram = goals.state_bytes * (not npu.dedicated_sram)
         self._sram = (
             max(goals.sram - self._state_in_sram, 1) if goals.sram else npu.arena_cache_size
@@ -71,6 +73,10 @@ class Autotuner:
         self._tried: list[_Attempt] = []
         self._slowest = math.inf
         """More effort never gives more cycles than this."""
+
+    @cached_property
+    def _tiler(self) -> Tiler:
+        return Tiler(self._graph, self._npu)
 
     def best(self) -> Built:
         whole = _Attempt(self._graph, self._goals.optimize, self._sram)
@@ -91,7 +97,11 @@ class Autotuner:
 
     def _rounds(self, whole: _Attempt) -> Iterator[list[_Attempt]]:
         """Each round is tried only if none before it meets the budgets."""
-        goals, tiler = self._goals, self._tiler
+        goals = self._goals
+        weights = sum(x.op.weight.numel() for x in self._graph.nodes if isinstance(x.op, Conv))
+        if goals.optimize == "speed" and weights > _MANY_WEIGHTS:
+            yield [whole]
+        tiler = self._tiler
         if goals.optimize == "speed":
             aim = int(_TILING_MARGIN * self._sram) if goals.sram and self._sram else None
             tiled = tiler.within(aim) if aim else tiler.cheapest(_MEMORY_WEIGHT, _MEMORY_WEIGHT)

@@ -70,8 +70,8 @@ class EthosU(Target):
             settle(ini=self._read_ini())
             settle(name=(name := self._npu(name)), family=name.split("-")[1])
             usual_system, usual_mode = USUAL_SYSTEMS[name]
-            system = self.system_config or (self.board and self.board.system_config)
-            mode = self.memory_mode or (self.board and self.board.memory_mode)
+            system = self.system_config or (self.board.system_config if self.board else None)
+            mode = self.memory_mode or (self.board.memory_mode if self.board else None)
             settle(
                 system_config=self._section("System_Config", system, usual_system),
                 memory_mode=self._section("Memory_Mode", mode, usual_mode),

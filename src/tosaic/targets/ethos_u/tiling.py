@@ -163,7 +163,7 @@ class Tiler:
 
         def tile_bytes(x: Node) -> _Floats:
             along, overlap = wanted[x]
-            share = np.minimum(steps / size + overlap, 1)
+            share: _Floats = np.minimum(steps / size + overlap, 1)
             return memory.bytes(x) * share * (along is not None and x is not end)
 
         for node in self._graph.nodes[max(last - _LONGEST_REGION, 0) : last + 1][::-1]:
@@ -252,8 +252,9 @@ class Tiler:
             with derived_from(node):
                 for x, along in zip(node.inputs, how.axes, strict=True):
                     source, start = (made[x], parts[x].start) if x in made else (outside[x], 0)
-                    whole = along is None
-                    operands.append(source if whole else cut(source, along, shifted(read, start)))
+                    operands.append(
+                        source if along is None else cut(source, along, shifted(read, start))
+                    )
                 made[node] = compute(node, axis, how, parts[node], operands)
         return made[end]
 

@@ -102,7 +102,7 @@ def tile(x: Node, *, repeats: Sequence[int], out: TensorType) -> Node:
 
 @OF_VALUES.builds("EyeLike")
 def eye_like(x: Value, *, k: int, dtype: int = 0) -> NDArray[np.generic]:
-    return np.eye(*x.shape[:2], k=k, dtype=helper.tensor_dtype_to_np_dtype(dtype or x.dtype))
+    return np.eye(x.shape[0], x.shape[1], k, helper.tensor_dtype_to_np_dtype(dtype or x.dtype))
 
 
 @OF_VALUES.builds("CastLike")
@@ -120,7 +120,12 @@ def range_(*bounds: Value) -> NDArray[np.generic]:
     start, limit, delta = (x.array("range").reshape(()) for x in bounds)
     count = max(math.ceil((limit.item() - start.item()) / delta.item()), 0)
     check_working(count)
-    return (start + np.arange(count) * delta).astype(start.dtype)
+    return np.asarray(start + np.arange(count) * delta).astype(start.dtype)
+
+
+@UNTYPED.builds("Shape")
+def shape(x: Value, *, start: int = 0, end: int | None = None) -> NDArray[np.generic]:
+    return np.array(x.shape[start:end], np.int64)
 
 
 define({
@@ -137,6 +142,5 @@ define({
 })  # fmt: skip
 UNTYPED.define({
     "Identity": lambda x: x,
-    "Shape": lambda x, *, start=0, end=None: np.array(x.shape[start:end], np.int64),
     "Size": lambda x: np.array(np.prod(x.shape), np.int64),
 })  # fmt: skip

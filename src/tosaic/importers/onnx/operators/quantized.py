@@ -33,7 +33,7 @@ def _grid(scale: Value, zero: Value | None, dtype: int) -> Quant | None:
         return None
     step, offset = float(scale.array().item()), 0 if zero is None else zero.array().item()
     require(0 < step < math.inf, f"it has the scale {step}")
-    centred = {TensorProto.INT16: 0, TensorProto.UINT16: 1 << 15}.get(dtype) == offset
+    centred = (dtype, offset) in ((TensorProto.INT16, 0), (TensorProto.UINT16, 1 << 15))
     return Quant(step, offset) if dtype in _BYTES or centred else None
 
 

@@ -56,7 +56,8 @@ class _Direction:
     def run(self, x: Node, state: Sequence[Node]) -> tuple[Node, Sequence[Node]]:
         if cell := self.as_cell():
             return ops.recur(cell, x, state)
-        step = {"LSTM": self._lstm, "GRU": self._gru}.get(self.layer, self._plain)
+        steps: dict[str, Callable[..., Sequence[Node]]] = {"LSTM": self._lstm, "GRU": self._gru}
+        step = steps.get(self.layer, self._plain)
         same, outputs = defaultdict[int, ops.Constraint](ops.Constraint), {}
         with high_precision():
             entered = linear(x, self.input_weight, self.input_bias)

@@ -101,7 +101,7 @@ def cumsum(x: Node, axis: Node, *, exclusive: bool = False, reverse: bool = Fals
     return layers.running(reductions.cumsum, x, scalar(axis, "axis"), first, reverse)
 
 
-for _name, _function in {
+_OF_REALS: dict[str, Callable[..., Node]] = {
     "ATAN2": functions.atan2,
     "CEIL": functions.ceil,
     "COS": functions.cos,
@@ -118,10 +118,11 @@ for _name, _function in {
     "SIN": functions.sin,
     "SQRT": functions.sqrt,
     "TANH": functions.tanh,
-}.items():
+}
+for _name, _function in _OF_REALS.items():
     builds(_name)(_of_reals(_function))
 
-for _name, _function in {
+_OF_ANY_TYPE: dict[str, Callable[..., Node]] = {
     "ABS": functions.magnitude,
     "ADD": ops.add,
     "ADD_N": lambda *terms: reduce(ops.add, terms),
@@ -148,7 +149,8 @@ for _name, _function in {
     "SQUARE": lambda x: ops.mul(x, x),
     "SQUARED_DIFFERENCE": _squared_difference,
     "SUB": ops.sub,
-}.items():
+}
+for _name, _function in _OF_ANY_TYPE.items():
     builds(_name)(_alike(_function))
 
 define({

@@ -109,7 +109,8 @@ def _raised(z: Any, exponent: Any) -> Tensor:
     if not isinstance(z, Tensor):
         z = torch.full((), complex(z))
     if isinstance(exponent, int | float) and exponent in range(1, arithmetic.MAX_PRODUCTS + 1):
-        return reduce(torch.mul, [z] * int(exponent))
+        factors: list[Tensor] = [z] * int(exponent)
+        return reduce(torch.mul, factors)
     with high_precision():
         if isinstance(exponent, int | float):
             return torch.polar(_power(z) ** (exponent / 2), z.angle() * exponent)

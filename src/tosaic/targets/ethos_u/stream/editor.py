@@ -40,7 +40,8 @@ class Instruction:
     @classmethod
     def copy(cls, source: Span, destination: Span, kernel_wait: int | None) -> "Instruction":
         """A transfer of consecutive bytes, which is how Vela buffers weights."""
-        operands, registers = {"DMA0_SRC": source, "DMA0_DST": destination}, {}
+        operands = {"DMA0_SRC": source, "DMA0_DST": destination}
+        registers: dict[str, int] = {}
         for name, span in operands.items():
             registers |= {region_register(name): span.region, name: span.start}
         command = Command(Opcode.DMA_START, 0, {}, kernel_wait=kernel_wait)

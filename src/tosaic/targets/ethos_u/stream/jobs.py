@@ -153,7 +153,7 @@ def _stored(shape: Volume, bricks: bool) -> int:
     return shape[0] * shape[1] * (shape[2] + -shape[2] % BRICK * bricks)
 
 
-def _form(operation: Compute) -> Hashable:
+def _form(operation: Compute) -> tuple[object, ...]:
     """All that an operation's cost depends on."""
     weights = operation.weights
     tensors = [

@@ -114,8 +114,8 @@ class _Rewriter:
     def _measure(self, items: Sequence[Item], buffered: Jobs) -> Iterator[Demand]:
         used = defaultdict(list)
         for item in items:
-            for stage in item.uses:
-                used[stage].append(item)
+            for index in item.uses:
+                used[index].append(item)
         for index, stage in enumerate(self._stages):
             loads = self._load(stage, self._jobs), self._load(stage, buffered)
             yield Demand(used[index], *loads, bool(stage.transfers))

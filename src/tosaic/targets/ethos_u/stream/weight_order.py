@@ -70,8 +70,8 @@ class WeightLayout:
         micro, block = self.microblock_depth, (self.block_depth + cores - 1 - core) // cores
         deep = 16 if self.kernel_first or self.input_bits == 16 else 32
         multiple = 4 if self.depthwise else 32 // self.input_bits if self.kernel_first else 1
-        parts = product(*self._subkernels())
-        kernels = [self._taps(product(rows, columns), multiple) for rows, columns in parts]
+        subkernels = product(*self._subkernels())
+        kernels = [self._taps(product(rows, columns), multiple) for rows, columns in subkernels]
         lanes = _nested(
             [0] if self.kernel_first or self.depthwise else range(0, deep, 8),
             self._outputs(range(0, micro * cores, cores)),
