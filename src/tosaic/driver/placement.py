@@ -9,6 +9,7 @@ from tosaic.driver.obstacles import first_obstacles
 from tosaic.driver.options import Options
 from tosaic.errors import Unsupported
 from tosaic.ir import (
+    FORWARD,
     DType,
     Graph,
     Input,
@@ -23,6 +24,7 @@ from tosaic.ir import (
 from tosaic.ops import host
 from tosaic.ops.composites import indexing, ordering
 from tosaic.ops.host import OnCpu
+from tosaic.ops.loop import While
 from tosaic.passes import algebra, simplify
 from tosaic.quantize.groups import partition
 from tosaic.quantize.overrides import matches_nothing, matching
@@ -82,7 +84,7 @@ class _Placer:
             in_place = node in written and isinstance(node.op, host.Scatter)
             node = node.reading(inputs)
             if isinstance(node.op, OnCpu):
-                return node
+                return _with_loop_on_cpu(node)
             if node.inputs and asked(node.origin) and not _is_neutral(node):
                 return _on_cpu(node)
             if not isinstance(node.op, host.HostOp | ops.Gather):
@@ -203,6 +205,16 @@ def _on_cpu(node: Node) -> Node:
         cause = f"the CPU has no kernel for {type(node.op).__name__}"
         raise unsupported(cause, "leave this module on the NPU")
     return replace(node, op=OnCpu.of(node))
+
+
+def _with_loop_on_cpu(node: Node) -> Node:
+    """All that is inside a loop runs on the CPU, in float."""
+    if not (isinstance(node.op, OnCpu) and isinstance(node.op.op, While)):
+        return node
+    turn = simplify(Module({FORWARD: node.op.op.turn}, {}), floating=True).functions[FORWARD]
+    turn = _wrapped(turn, {x for x in turn.nodes if x.inputs})
+    turn = rebuild(turn, lambda x, inputs: _with_loop_on_cpu(x.reading(inputs)))
+    return replace(node, op=replace(node.op, op=While(turn)))
 
 
 def _on_npu(node: Node) -> Node:

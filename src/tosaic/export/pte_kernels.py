@@ -16,12 +16,13 @@ from tosaic.errors import InvalidInput
 from tosaic.importers.torch.tracing import hushed
 from tosaic.ir import DType, Graph, Node, Op, TensorType
 from tosaic.ops import host
+from tosaic.ops.loop import While
 from tosaic.ops.sampling import RoiAlign
 from tosaic.ports.port import Port
 from tosaic.targets.cpu import stored_type
 
 _REAL = TensorType((), DType.FLOAT32)
-_ONLY_IN_C = (host.Nms, host.Custom, RoiAlign)
+_ONLY_IN_C = (host.Nms, host.Custom, RoiAlign, While)
 _SELECTING = (ops.Permute, ops.Take, ops.Gather, host.Scatter)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tosaic.ir import DType, TensorType, broadcast
-from tosaic.tosa.fixed_point import apply_scale
+from tosaic.tosa.fixed_point import Integers, apply_scale
 from tosaic.tosa.op import (
     Stored,
     TosaOp,
@@ -189,16 +189,19 @@ class Rescale(TosaOp):
         return TensorType(x.shape, DType.UINT8 if self.output_unsigned else self.dtype)
 
     @cached_property
-    def _factors(self) -> tuple[Tensor, Tensor]:
-        return torch.from_numpy(np.array(self.multiplier)), torch.from_numpy(np.array(self.shift))
+    def _factors(self) -> tuple[Integers, Integers]:
+        return np.array(self.multiplier, np.int64), np.array(self.shift, np.int64)
 
     def evaluate(self, x: Tensor) -> Tensor:
+        """In NumPy, whose calls cost a fraction of PyTorch's on small tensors."""
         mask = (1 << 8 * x.element_size()) - 1 if self.input_unsigned else -1
-        value = (x.long() & mask).sub_(self.input_zp & mask)
+        value = np.array(x.numpy(), np.int64, order="C", ndmin=1)
+        if self.input_unsigned:
+            value &= mask
+        if self.input_zp:
+            value -= self.input_zp & mask
         scaled = apply_scale(value, *self._factors, self.rounding_mode == "DOUBLE_ROUND")
-        dtype, zero = (
-            (DType.UINT8, self.output_zp & 255)
-            if self.output_unsigned
-            else (self.dtype, self.output_zp)
-        )
-        return scaled.add_(zero).clamp_(dtype.min, dtype.max).to(dtype.storage)
+        dtype = DType.UINT8 if self.output_unsigned else self.dtype
+        scaled += self.output_zp & 255 if self.output_unsigned else self.output_zp
+        scaled = np.minimum(np.maximum(scaled, dtype.min, out=scaled), dtype.max, out=scaled)
+        return torch.from_numpy(scaled.astype(str(dtype)).reshape(x.shape))

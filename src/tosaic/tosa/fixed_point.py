@@ -1,11 +1,10 @@
 """TOSA's integer scaling: a real factor as a multiplier and a right shift."""
 
 import numpy as np
-import torch
-from numpy.typing import ArrayLike
-from torch import Tensor
+from numpy.typing import ArrayLike, NDArray
 
 MIN_SHIFT, MAX_SHIFT = 2, 62
+Integers = NDArray[np.int64]
 
 
 def split_scale(scales: ArrayLike, bits: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -16,11 +15,11 @@ def split_scale(scales: ArrayLike, bits: int) -> tuple[tuple[int, ...], tuple[in
     return tuple(multipliers.astype(np.int64).tolist()), tuple(shifts.tolist())
 
 
-def apply_scale(value: Tensor, multiplier: Tensor, shift: Tensor, double_round: bool) -> Tensor:
-    """`apply_scale_32` and `apply_scale_16` of the specification, on int64 tensors."""
+def apply_scale(value: Integers, multiplier: Integers, shift: Integers, double: bool) -> Integers:
+    """`apply_scale_32` and `apply_scale_16` of the specification, rounding once or twice."""
     product = value * multiplier
-    product += torch.ones_like(shift) << (shift - 1)
-    if double_round:
-        product += torch.where(value >= 0, 1 << 30, -(1 << 30)) * (shift > 31)
+    product += 1 << shift - 1
+    if double and shift.max() > 31:
+        product += (value >> 63 | 1) * ((shift > 31) << 30)
     product >>= shift
     return product

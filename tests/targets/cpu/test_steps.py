@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 import torch
 from torch import nn
+from torch._higher_order_ops import while_loop
 from torch.nn import functional as F
 
 import tosaic
@@ -30,6 +31,18 @@ def grid(x):
     return x[:, :2].reshape(1, 2, 5, 2) * 1.2
 
 
+def halved_until_small(x):
+    """The count starts past 2²⁴, where float32 would lose its steps."""
+
+    def turn(count, y, seen):
+        return count + 1, (y @ MIXING).softmax(1) * y.sum(1, True) / 2 + x / 99, seen | (y > 0.4)
+
+    first = torch.tensor(2**24 + 1), x.abs() * x[0, 0].exp() * 9, x > 0.9
+    count, y, seen = while_loop(lambda _, y, __: y.max() > 0.3, turn, first)
+    return count - 2**24, y, seen
+
+
+MIXING = randn(4, 4)
 KERNEL = randn(3, 1, 3, 2)
 CASES = {
     "boolean selection": lambda x: x[x[:, 0] > 0],
@@ -51,6 +64,7 @@ CASES = {
     ),
     "functions": lambda x: x.exp() + x.sin() * x.tanh() - (x * x + 1).log() + x.erf(),
     "products": lambda x: (x @ x.T).softmax(1) @ x,
+    "a loop whose count depends on the data": halved_until_small,
     "convolution": lambda x: F.max_pool2d(F.conv2d(x[None, None], KERNEL, padding=1), 2),
 }
 
@@ -103,8 +117,8 @@ def test_executorch_runs_it(name, tmp_path, backend):
     from executorch.runtime import Runtime
 
     program, _ = compiled(name)
-    if name == "nms":
-        with pytest.raises(tosaic.InvalidInput, match=r"no kernel for the Nms(.|\n)*cut_at"):
+    if name == "nms" or "loop" in name:
+        with pytest.raises(tosaic.InvalidInput, match=r"no kernel for the (Nms|While)[^$]*cut_at"):
             program.export(tmp_path / "model.pte")
         return
     backend.npu = RecordingNpu(None, program)

@@ -1,14 +1,22 @@
-"""PyTorch's branches and loops, which hold graphs of their own. Loops are unrolled."""
+"""PyTorch's branches and loops, which hold graphs of their own.
+
+A loop is unrolled for as long as constants decide its count, and the CPU runs the rest.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
+from tosaic.errors import Unsupported
+from tosaic.importers import Refused
 from tosaic.importers.torch.refusals import DATA_DEPENDENT
 from tosaic.importers.torch.traced import Traced
 from tosaic.ir import Node, unsupported
+from tosaic.ir.graph import in_order
+from tosaic.ops import host, loop
 
 Body = Callable[..., list[Any]]
 """Interprets a graph on traced tensors, and gives its flattened results."""
@@ -35,13 +43,38 @@ def _cond(condition: Any, yes: Body, no: Body, operands: Sequence[Any]) -> list[
 def _while_loop(test: Body, body: Body, carried: Sequence[Any], shared: Sequence[Any]) -> list[Any]:
     while going := _decided(test(*carried, *shared)[0]):
         carried = body(*carried, *shared)
-    if going is None:
+    return list(carried) if going is False else _on_cpu(test, body, carried, shared)
+
+
+def _on_cpu(test: Body, body: Body, carried: Sequence[Any], shared: Sequence[Any]) -> list[Any]:
+    if not host.allowed_cpu():
         raise unsupported(
             "this loop's count depends on the data",
-            "count with a tensor that starts from a constant, and keep finished values with "
-            "torch.where",
+            'compile with fallback="cpu", or count with a tensor that starts from a constant and '
+            "keep finished values with torch.where",
         )
-    return list(carried)
+    if not all(isinstance(x, Traced) and not x.is_complex() for x in carried):
+        cause = "a loop whose count depends on the data can carry only real and integer tensors"
+        raise unsupported(cause, "make its counter a tensor, as in torch.tensor(0)")
+    varying = [i for i, x in enumerate(shared) if isinstance(x, Traced) and _varies(x)]
+
+    def turn(state: Sequence[Node], read: Sequence[Node]) -> tuple[Node, Sequence[Node]]:
+        inner = dict(zip(varying, read, strict=True))
+        operands = [Traced(x, inner[i]) if i in inner else x for i, x in enumerate(shared)]
+        operands[:0] = map(Traced, carried, state)
+        results = [test(*operands)[0], *body(*operands)]
+        going, *nodes = (x.node() if isinstance(x, Traced) else x for x in results)
+        if refused := [x.op for x in in_order([going, *nodes]) if isinstance(x.op, Refused)]:
+            raise Unsupported(obstacle for op in refused for obstacle in op.obstacles)
+        return going, nodes
+
+    with _disable_current_modes():
+        first, read = [x.node() for x in carried], [shared[i].node() for i in varying]
+        return list(map(Traced, carried, loop.while_loop(turn, first, read)))
+
+
+def _varies(x: Traced) -> bool:
+    return isinstance(x.read(), Node)
 
 
 def _scan(

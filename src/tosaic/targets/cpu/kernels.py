@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tosaic.ir import Op, Origin, Shape
+from tosaic.ops.loop import MOST_TURNS, endless
 from tosaic.targets.allocation import Allocator
 from tosaic.targets.cpu import primitives
 from tosaic.targets.cpu.evaluation import Array, Scope
@@ -130,12 +131,48 @@ class Call(Kernel):
 
 
 @dataclass(frozen=True, eq=False)
+class Repeat(Kernel):
+    """Runs `turn` on its own last result, until that begins with zero.
+
+    `out` holds the result, then the next one, and then the scratch memory of a turn.
+    """
+
+    turn: "Routine"
+    operands: tuple[Buffer, ...]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [*self.operands, *self.turn.constants]
+
+    @property
+    def cycles(self) -> float:
+        """Of one turn."""
+        return self.turn.cycles + self.operands[0].bytes / primitives.COPIED_BYTES_PER_CYCLE
+
+    def run(self, memory: Memory) -> None:
+        state, *shared = (torch.tensor(memory[x]) for x in self.operands)
+        for _ in range(MOST_TURNS):
+            (state,) = self.turn.run([state, *shared])
+            if not state[0]:
+                memory[self.out][: len(state)] = state.numpy()
+                return
+        raise endless()
+
+
+@dataclass(frozen=True, eq=False)
 class Routine:
     """One CPU step, ready to run or to print."""
 
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     kernels: tuple[Kernel, ...]
+
+    def nested_kernels(self) -> Iterator[Kernel]:
+        """Its own, and those inside its loops."""
+        for kernel in self.kernels:
+            yield kernel
+            if isinstance(kernel, Repeat):
+                yield from kernel.turn.nested_kernels()
 
     @cached_property
     def constants(self) -> list[Buffer]:

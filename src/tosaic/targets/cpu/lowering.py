@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 from tosaic import ops
-from tosaic.ir import DType, Graph, Node, Op, TensorType, located
+from tosaic.ir import DType, Graph, Node, Op, TensorType, current_origin, located
 from tosaic.ops.host import OnCpu
+from tosaic.ops.loop import While
+from tosaic.targets.allocation import aligned
 from tosaic.targets.cpu import sampling  # noqa: F401 - it enters its rules
 from tosaic.targets.cpu.expressions import Buffer
-from tosaic.targets.cpu.kernels import Routine
-from tosaic.targets.cpu.operators import RULES, SELECTING
+from tosaic.targets.cpu.kernels import Repeat, Routine
+from tosaic.targets.cpu.operators import RULES, SELECTING, lowers
 from tosaic.targets.cpu.values import REAL, Builder, Lazy
 
 _DEEPEST = 12
@@ -49,6 +51,17 @@ def lower(graph: Graph) -> Routine:
         assert buffer
         results.append(buffer)
     return Routine(tuple(inputs.values()), tuple(results), tuple(b.kernels))
+
+
+@lowers(While)
+def _while(b: Builder, op: While, out: TensorType, *inputs: Lazy) -> Lazy:
+    turn, pairs = lower(op.turn), zip(inputs, op.turn.inputs, strict=True)
+    stored = (b.stored(x.to(stored_type(inner))).buffer for x, inner in pairs)
+    real = REAL.shaped(out.shape)
+    words = -(-(2 * aligned(real.bytes) + turn.scratch_bytes) // 4)
+    memory = Buffer(DType.FLOAT32, words)
+    b.kernels.append(Repeat(current_origin(), memory, turn, tuple(filter(None, stored))))
+    return replace(Lazy.of(memory, real), buffer=None)
 
 
 def _value(b: Builder, node: Node, operands: list[Lazy]) -> Lazy:

@@ -33,6 +33,8 @@ def write_graph(graph: Graph, files: dict[str, bytes]) -> dict[str, Any]:
             return {"is": "range", "start": x.start, "stop": x.stop, "step": x.step}
         if isinstance(x, DType):
             return {"is": "DType", "name": x.name}
+        if isinstance(x, Graph):
+            return {"is": "Graph"} | write_graph(x, files)
         if is_dataclass(x):
             return {"is": type(x).__name__} | {f.name: plain(getattr(x, f.name)) for f in fields(x)}
         if isinstance(x, float) and not np.isfinite(x):
@@ -63,6 +65,8 @@ def read_graph(entries: dict[str, Any], read: Callable[[str], bytes]) -> Graph:
     }
 
     def made(x: Any) -> Any:
+        if isinstance(x, dict) and x["is"] == "Graph":
+            return read_graph(x, read)
         if isinstance(x, dict):
             return makers[x["is"]](**{key: made(value) for key, value in x.items() if key != "is"})
         return tuple(map(made, x)) if isinstance(x, list) else x

@@ -9,8 +9,9 @@ import jinja2
 import numpy as np
 
 from tosaic.ops.host import Custom
+from tosaic.targets.allocation import aligned
 from tosaic.targets.cpu.expressions import Buffer, Expr, literal, start_of
-from tosaic.targets.cpu.kernels import Call, Kernel, Loop, Routine, Update
+from tosaic.targets.cpu.kernels import Call, Kernel, Loop, Repeat, Routine, Update
 from tosaic.targets.cpu.primitives import PRIMITIVES
 
 
@@ -41,7 +42,9 @@ def c_source(routines: Mapping[str, Routine], stored: Mapping[bytes, str] | None
             arrays[key] = f"tosaic_constant{len(arrays)}"
             constants.append((x, arrays[key], _initialiser(x)))
         names[x] = arrays[key]
-    calls = [k for routine in routines.values() for k in routine.kernels if isinstance(k, Call)]
+    calls = [
+        k for routine in routines.values() for k in routine.nested_kernels() if isinstance(k, Call)
+    ]
     prototypes = tuple(dict.fromkeys(_prototype(k) for k in calls if isinstance(k.op, Custom)))
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
@@ -68,6 +71,10 @@ def _function(name: str, routine: Routine, constants: Mapping[Buffer, str]) -> I
     for i, kernel in enumerate(routine.kernels):
         if isinstance(kernel, Loop):
             yield from _loop(f"{name}_loop{i}", kernel)
+        if isinstance(kernel, Repeat):
+            yield from _function(f"{name}_loop{i}", kernel.turn, constants)
+            body += _repetition(f"{name}_loop{i}", kernel, places)
+            continue
         body.append(_statement(f"{name}_loop{i}", kernel, places))
     parameters = [f"const void *{x}" for x in inputs.values()]
     parameters += [f"void *{y}" for y in (*outputs.values(), "scratch")]
@@ -75,6 +82,17 @@ def _function(name: str, routine: Routine, constants: Mapping[Buffer, str]) -> I
     unused = [name for x, name in inputs.items() if x not in read] + ["scratch"] * (not scratch)
     yield f"static void {name}({', '.join(parameters)})"
     yield from ("{", *_indented([*(f"(void){x};" for x in unused), *body]), "}")
+
+
+def _repetition(name: str, kernel: Repeat, places: Mapping[Buffer, str]) -> Iterator[str]:
+    out, size = places[kernel.out], kernel.operands[0].bytes
+    first, *shared = (places[x] for x in kernel.operands)
+    following, scratch = (f"(uint8_t *){out} + {i * aligned(size)}" for i in (1, 2))
+    yield f"memcpy({out}, {first}, {size});"
+    yield "do {"
+    yield f"    {name}({', '.join([out, *shared, following, scratch])});"
+    yield f"    memcpy({out}, {following}, {size});"
+    yield f"}} while (*(const float *){out} > 0.0f);"
 
 
 def _statement(name: str, kernel: Kernel, places: Mapping[Buffer, str]) -> str:

@@ -30,7 +30,7 @@ _WORTH_REBLOCKING = 1 << 20
 """For a smaller saving of flash, Vela's blocks are left alone: no board has run the edited ones."""
 _UNLINK = "compile each method as a program of its own, and please report this"
 _REBLOCKED = (
-    "So that the methods share their weights, some layers of {} use the shallower blocks that Vela "
+    "So that the methods share their weights, some layers use the shallower blocks that Vela "
     "chose for them elsewhere. No board has run such a stream: run the self-test on yours."
 )
 
@@ -112,7 +112,7 @@ class EthosUBackend(Backend):
             raise BackendError(f"the methods cannot be linked: {reason}", _UNLINK) from None
         result = {}
         for (name, built), edited, npu in zip(functions.items(), reblocked, linked, strict=True):
-            notes = built.notes + (_REBLOCKED.format(name),) * (edited is not built.npu)
+            notes = built.notes + (_REBLOCKED,) * (edited is not built.npu)
             result[name] = replace(built, npu=npu, notes=notes)
         return result
 
