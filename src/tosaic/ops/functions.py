@@ -129,7 +129,8 @@ class Table(Pointwise):
         real = x.decode(stored).float().double()  # A mask's 1 must be exactly 1.
         real = real > 0.5 if self.function.inputs[0].dtype is DType.BOOL else real
         values = self.evaluate(real)
-        if len(defined := (~values.isnan()).nonzero()[:, 0]):  # Rounding may leave the domain.
+        defined = (~values.isnan()).nonzero()[:, 0]
+        if 0 < len(defined) < len(values):  # Rounding may leave the domain.
             nearest = (torch.arange(len(values))[:, None] - defined).abs().argmin(1)
             values = values[defined[nearest]]
         return out.encode(values.nan_to_num(0.0)).int()

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._export.converter import TS2EPConverter
 from torch.export import ExportedProgram
 
 from tosaic.errors import InvalidInput
@@ -35,6 +34,8 @@ def trace_script(model: torch.jit.ScriptModule, example_inputs: Any) -> Exported
     if example_inputs is None:
         fix = "pass example_inputs, or --input-shape on the command line"
         raise InvalidInput("TorchScript does not record the shapes of its inputs", fix)
+    from torch._export.converter import TS2EPConverter  # It takes seconds to import.
+
     given = example_inputs if type(example_inputs) in (tuple, list) else [example_inputs]
     try:
         with hushed(), warnings.catch_warnings(action="ignore"):

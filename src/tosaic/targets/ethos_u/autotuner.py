@@ -10,7 +10,6 @@ from typing import Any
 
 from tosaic.errors import GoalNotMet
 from tosaic.ir import Graph
-from tosaic.ops import Conv
 from tosaic.progress import track
 from tosaic.targets.backend import Goals
 from tosaic.targets.built import Built
@@ -35,8 +34,6 @@ _SIZE_WEIGHTS = 1.0, 0.25
 """When size is asked for, half the SRAM is worth twice the cycles, or 16 times the flash."""
 _TILING_MARGIN = 0.9
 """Tiles aim this far under a budget, which leaves Vela room to buffer weights."""
-_MANY_WEIGHTS = 1 << 26
-"""Vela takes half a minute over so many, so tiles are then tried only if the budgets need them."""
 
 
 @dataclass(frozen=True)
@@ -97,11 +94,7 @@ class Autotuner:
 
     def _rounds(self, whole: _Attempt) -> Iterator[list[_Attempt]]:
         """Each round is tried only if none before it meets the budgets."""
-        goals = self._goals
-        weights = sum(x.op.weight.numel() for x in self._graph.nodes if isinstance(x.op, Conv))
-        if goals.optimize == "speed" and weights > _MANY_WEIGHTS:
-            yield [whole]
-        tiler = self._tiler
+        goals, tiler = self._goals, self._tiler
         if goals.optimize == "speed":
             aim = int(_TILING_MARGIN * self._sram) if goals.sram and self._sram else None
             tiled = tiler.within(aim) if aim else tiler.cheapest(_MEMORY_WEIGHT, _MEMORY_WEIGHT)

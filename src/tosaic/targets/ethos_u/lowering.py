@@ -32,6 +32,7 @@ from tosaic.passes import lower
 from tosaic.targets.ethos_u import copies, costs, limits
 from tosaic.targets.ethos_u.context import NpuLowering
 from tosaic.targets.ethos_u.convolution import convolve
+from tosaic.targets.ethos_u.idioms import is_port
 from tosaic.targets.ethos_u.unsigned import read_unsigned_cheaply
 from tosaic.targets.ethos_u.vela.workarounds import apply_workarounds
 from tosaic.targets.ethos_u.views import reshape_whole_tensors
@@ -208,10 +209,23 @@ def _row_sum(op: RowSum, b: NpuLowering, out: TensorType, x: Node) -> Node | Non
 
 
 def _matmul(op: MatMul, b: NpuLowering, out: TensorType, *inputs: Node) -> Node | None:
-    """Without a MATMUL, rounds each product to 16 bits of the largest possible one, and sums."""
     x, y = equally_wide(*b.operands(*inputs))
-    if not op.transposed or limits.multiplies_matrices(b.npu, x.dtype.bits):
+    if not op.transposed:
         return None
+    if not limits.multiplies_matrices(b.npu, x.dtype.bits):
+        return _matmul_by_elements(op, b, out, x, y)
+    # Vela transposes a port that is the second operand twice, so a cache of keys goes first.
+    few_rows = x.size + out.size < y.size and out.dtype.bits <= 16
+    if few_rows and is_port(y) and not limits.has_u55_commands(b.npu):
+        batch, rows, columns = out.shape
+        swapped = op.lower(b, out.shaped((batch, columns, rows)), y, x)
+        turned = tosa.Transpose((0, 1, 3, 2))(reshaped(swapped, (1, *swapped.shape)))
+        return reshaped(turned, out.shape).typed(out)
+    return None
+
+
+def _matmul_by_elements(op: MatMul, b: NpuLowering, out: TensorType, x: Node, y: Node) -> Node:
+    """Rounds each product to 16 bits of the largest possible one, and sums."""
     (batch, rows, depth), columns = x.shape, y.shape[1]
     largest = math.prod((t.dtype.max + 1) * t.scale for t in (x.type, y.type))
     products = TensorType((1, 1, columns, depth), DType.INT16, Quant(largest / 32767))
