@@ -1,7 +1,11 @@
 """Stock models of transformers, against their own logits and their own greedy search."""
 
 import ctypes
+import re
+import runpy
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +17,7 @@ from tests.transformers.models import (
     CONFIGS,
     CONTEXT,
     DEPTH,
+    VOCABULARY,
     clips,
     compiled,
     stock,
@@ -116,3 +121,18 @@ def test_transformers_own_static_cache_wrapper():
 def test_what_is_wrong_is_named(action, cause):
     with pytest.raises(tosaic.InvalidInput, match=cause):
         action()
+
+
+def test_the_example_turns_a_prompt_into_text(tmp_path, monkeypatch, capsys):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    for part in (tokenizer, stock("gpt2")):
+        part.save_pretrained(tmp_path / "tiny")
+    flags = ["--model", tmp_path / "tiny", "--context", CONTEXT, "--tokens", 3, "-o", tmp_path]
+    monkeypatch.setattr(sys, "argv", ["generate.py", "w5 w9 w7", *map(str, flags)])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate.py"), run_name="__main__")
+    assert re.search(r"^w5 w9 w7( w\d+){3}$", capsys.readouterr().out, re.M)
+    assert (tmp_path / "language.c").exists()
