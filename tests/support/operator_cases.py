@@ -234,6 +234,7 @@ FAMILIES = {
         "area": weighted(resize(5, mode="area"), IMAGE),
         "linear, 1-D": weighted(resize(scale=3, mode="linear"), (2, 3, 7)),
         "trilinear": weighted(resize(scale=2, mode="trilinear"), (1, 2, 3, 4, 4)),
+        "gather, whole rows": row(lambda x, i: x.gather(1, i.expand(-1, -1, 3, 4)), (2, 5, 3, 4), ints(5, 2, 6, 1, 1)),
         "grid_sample": row(lambda x, at: F.grid_sample(x, at, align_corners=False), (1, 2, 4, 4), unit(1, 3, 3, 2), int8_db=15, int16_db=25),
     },
     "Arithmetic": {

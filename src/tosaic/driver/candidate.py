@@ -1,5 +1,6 @@
 """One choice of types, and the later stages on it. Each runs once, and only if it is asked for."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -12,6 +13,7 @@ from tosaic.driver.options import Options
 from tosaic.driver.validation import Accuracy, Validator
 from tosaic.errors import GoalNotMet
 from tosaic.ir import Graph, Module, evaluate
+from tosaic.ops import Conv
 from tosaic.program import Executable, MemoryPlan, Method, plan_memory
 from tosaic.program.executable import run_steps
 from tosaic.program.memory import state_bytes
@@ -24,6 +26,8 @@ from tosaic.tosa import serialize
 
 Example = tuple[Sequence[Tensor], Sequence[Tensor]]
 """A graph's stored inputs and outputs."""
+_MANY_WEIGHTS = 1 << 18
+"""Fewer may be stored twice, if that makes one of the methods faster."""
 
 
 @dataclass(frozen=True)
@@ -97,8 +101,12 @@ class Candidate:
         if effort not in self._built:
             backend, goals = self.context.backend, self.context.options.goals
             goals, held = replace(goals, effort=effort), state_bytes(self.state)
+            shares = partial(_shares_weights, self.typed)
             self._built[effort] = {
-                key: backend.build(part.graph, replace(goals, state_bytes=held + part.bystanders))
+                key: backend.build(
+                    part.graph,
+                    replace(goals, state_bytes=held + part.bystanders, shares_weights=shares(part)),
+                )
                 for key, part in self._npu_parts.items()
             }
         return self._built[effort]
@@ -167,6 +175,17 @@ class Candidate:
         typed = self.typed.functions[function]
         sides = typed.inputs, typed.outputs
         return typed.between(*([x.typed(cpu.stored_type(x)) for x in side] for side in sides))
+
+
+def _shares_weights(module: Module, part: Part) -> bool:
+    def layers(graph: Graph) -> set[Conv]:
+        return {node.op for node in graph.nodes if isinstance(node.op, Conv)}
+
+    if len(module.functions) < 2:
+        return False
+    own, uses = layers(part.graph), Counter(x for f in module.functions.values() for x in layers(f))
+    shared = sum(conv.weight.numel() for conv in own if uses[conv] > 1)
+    return shared > max(_MANY_WEIGHTS, sum(conv.weight.numel() for conv in own) // 16)
 
 
 class Planned(Candidate):

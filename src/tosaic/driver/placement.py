@@ -25,6 +25,7 @@ from tosaic.ops import host
 from tosaic.ops.composites import indexing, ordering
 from tosaic.ops.host import OnCpu
 from tosaic.ops.loop import While
+from tosaic.ops.movement import unshaped
 from tosaic.passes import algebra, simplify
 from tosaic.quantize.groups import partition
 from tosaic.quantize.overrides import matches_nothing, matching
@@ -77,7 +78,7 @@ class _Placer:
         graph = rewrite_graph(
             self._graph, [_slice_before_permuting, _compose_gathers, *algebra.RULES]
         )
-        written = {_unshaped(y) for y in graph.state_out.values()}
+        written = {unshaped(y) for y in graph.state_out.values()}
         asked = cache(lambda origin: bool(matching(self._options.on_cpu, origin)))
 
         def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
@@ -194,10 +195,6 @@ def _is_embedding(node: Node) -> bool:
     """On the CPU, a table has a scale for each row, and all methods share it."""
     table = node.inputs[0]
     return isinstance(node.op, ops.Gather) and table.value is not None and cpu.is_table(table)
-
-
-def _unshaped(x: Node) -> Node:
-    return _unshaped(x.inputs[0]) if isinstance(x.op, ops.Reshape) else x
 
 
 def _on_cpu(node: Node) -> Node:

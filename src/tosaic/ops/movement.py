@@ -182,6 +182,22 @@ class Constraint(Pointwise):
         return convert(x, out)
 
 
+@dataclass(frozen=True)
+class Contiguous(SemanticOp):
+    """Passes a value on, and makes layout store it in just this shape."""
+
+    preserves_scale = True
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def evaluate(self, x: Tensor) -> Tensor:
+        return x
+
+    def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
+        return convert(x, out)
+
+
 def reshape(x: Node, shape: Sequence[int]) -> Node:
     """One size may be -1."""
     known = math.prod(n for n in shape if n != -1)
@@ -189,6 +205,11 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
     if shape == x.shape:
         return x
     return reshape(x.inputs[0], shape) if isinstance(x.op, Reshape) else Reshape(shape)(x)
+
+
+def unshaped(x: Node) -> Node:
+    """What a node is a reshape of, or else the node itself."""
+    return unshaped(x.inputs[0]) if isinstance(x.op, Reshape) else x
 
 
 def permute(x: Node, order: Sequence[int]) -> Node:

@@ -65,3 +65,28 @@ def test_a_volume_takes_few_commands(name):
     program, x = compiled(model, (2, 4, 5, 8, 9))
     assert sqnr_db(model(x), run_on_reference_model(program, x)[0]) > 30
     assert program.report.flash_bytes < 30_000
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("shape", [(1, 1000), (3, 256)])
+def test_top_k_works_in_rounds_and_keeps_ties_in_order(shape, largest):
+    program, x = compiled(as_module(lambda x: x.topk(5, 1, largest)), shape, draw=whole_numbers)
+    values, positions = x.sort(dim=1, descending=largest, stable=True)
+    found, places = run_on_reference_model(program, x)
+    assert torch.equal(places.long(), positions[:, :5])
+    assert sqnr_db(values[:, :5], found) > 35
+    assert program.report.cycles < 200_000
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [((1, 8, 32, 32), 2), ((2, 3, 7, 9), (3, 2)), ((3, 8, 8), 4), ((1, 2, 4, 1), (2, 1))],
+)
+def test_unpooling_stays_in_the_window_and_takes_the_first_of_ties(shape, kernel):
+    def unpooled(x):
+        small, places = F.max_pool2d(x, kernel, return_indices=True)
+        return F.max_unpool2d(small + 9, places, kernel, output_size=x.shape[-2:])
+
+    program, x = compiled(as_module(unpooled), shape, draw=lambda s: whole_numbers(s) // 64)
+    assert sqnr_db(unpooled(x), run_on_reference_model(program, x)[0]) > 35
+    assert program.report.cycles < 100_000

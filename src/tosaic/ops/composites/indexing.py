@@ -15,6 +15,7 @@ from tosaic.ops.composites.products import matmul
 from tosaic.ops.composites.rearrange import numbered, rearranged
 from tosaic.ops.composites.reductions import cumsum
 from tosaic.ops.composites.values import converted, reshaped
+from tosaic.ops.movement import unshaped
 
 Indices = Sequence[Node | None]
 
@@ -41,6 +42,11 @@ def gather(x: Node, dim: int, index: Node) -> Node | None:
     x, index = (ops.with_rank(t, max(x.rank, 1)) for t in (x, index))
     for axis in set(range(x.rank)) - {dim % x.rank}:
         x = ops.narrow(x, axis, 0, index.shape[axis])
+    if dim % x.rank < x.rank - 1 and (shared := _along_rows(index)) and not as_first_release():
+        x, shared = ops.move_axis(x, dim, -2), ops.move_axis(shared, dim, -2)
+        table = ops.reshape(x, (-1, *x.shape[-2:]))
+        rows = ops.Gather()(table, ops.reshape(shared, (table.shape[0], -1)))
+        return ops.move_axis(ops.reshape(rows, (*shared.shape[:-1], -1)), -2, dim)
     x, index = ops.move_axis(x, dim, -1), ops.move_axis(index, dim, -1)
     picked = ops.Gather()(
         ops.reshape(x, (-1, x.shape[-1], 1)), ops.reshape(index, (-1, index.shape[-1]))
@@ -48,11 +54,17 @@ def gather(x: Node, dim: int, index: Node) -> Node | None:
     return ops.move_axis(ops.reshape(picked, index.shape), -1, dim)
 
 
+def _along_rows(index: Node) -> Node | None:
+    """What an index was expanded from along its last axis, which means that it picks whole rows."""
+    expanded = isinstance(index.op, ops.Take) and index.op.axis == index.rank - 1
+    return index.inputs[0] if expanded and index.inputs[0].shape[-1] == 1 else None
+
+
 def _wrapped(index: Node, size: int) -> Node:
     """Negative indices count from the end."""
     if index.value is not None:
         return constant(index.value % size, DType.INT32)
-    if isinstance(_unshaped(index).op, ops.ArgMax) or is_position(index):
+    if isinstance(unshaped(index).op, ops.ArgMax) or is_position(index):
         return index
     return ops.where(ops.greater(0, index), ops.add(index, size), index)
 
@@ -62,10 +74,6 @@ def is_position(index: Node) -> bool:
     while isinstance(index.op, ops.Reshape | ops.Permute | ops.Take | ops.Gather):
         index = index.inputs[0]
     return isinstance(index.op, host.TopK | host.Nonzero | host.Nms)
-
-
-def _unshaped(x: Node) -> Node:
-    return x.inputs[0] if isinstance(x.op, ops.Reshape) else x
 
 
 def _addressed(x: Node, indices: Indices) -> tuple[Node, int, Node, list[int]]:
@@ -199,26 +207,3 @@ def scatter(
         if spare := (x.shape[axis] - index.shape[axis]) * (axis != dim % x.rank):
             source, index = ops.pad(source, axis, 0, spare), ops.pad(index, axis, 0, spare, -1)
     return _scattered(x, dim, index, source, adds)
-
-
-def max_unpool(x: Node, indices: Node, output_size: Sequence[int]) -> Node | None:
-    """If a pool of windows that do not overlap gave the indices, each value stays in its window."""
-    match _unshaped(indices):
-        case Node(ops.Sum((2,)), (Node(ops.Mul(), (Node(ops.Cast(), (hits,)), places)),)):
-            cells, value = math.prod(output_size), _unshaped(places).value
-        case _:
-            return None
-    one_each = isinstance(hits.op, ops.Compare) and isinstance(hits.inputs[0].op, ops.ArgMax)
-    if as_first_release() or value is None or not one_each or hits.size != x.size * hits.shape[2]:
-        return None
-    planes = math.prod(x.shape[: -len(output_size)])
-    if (
-        len(value.unique()) != hits.size // planes
-        or hits.shape[0] != planes
-        or value.max() >= cells
-    ):
-        return None
-    spread = ops.where(hits, ops.reshape(x, (planes, -1, 1)), 0)
-    positions = torch.zeros(planes, cells, dtype=torch.long)
-    positions[:, value.flatten().long()] = numbered([spread])[0].flatten(1)
-    return rearranged([spread], positions.reshape(planes, *output_size))

@@ -10,9 +10,12 @@ from tosaic.ops.composites.indexing import one_hot
 from tosaic.ops.composites.limits import check_working
 from tosaic.ops.composites.reductions import argmax, argmin, axes, line, positions
 from tosaic.ops.composites.values import converted
+from tosaic.ops.movement import Contiguous
 
 _ROUND_OVERHEAD = 600
 """What a round's dozen operations cost before they do any work, in pairs compared."""
+_LANES = 16
+"""A round sees a row as pixels of so many channels, which fill an NPU's lanes."""
 _MOST_ROUNDS = 128
 """More make a command stream of megabytes."""
 
@@ -64,7 +67,7 @@ def _rounds_are_cheaper(rows: Node, k: int) -> bool:
 
 def _by_rounds(rows: Node, k: int, descending: bool) -> list[Node]:
     """Each round takes the first best element that is left, and puts the worst in its place."""
-    size, real = rows.shape[1], rows.dtype is DType.FLOAT32
+    (count, size), real = rows.shape, rows.dtype is DType.FLOAT32
     same = ops.Constraint() if real else lambda x: x  # On one scale, nothing is rounded again.
     # Pools take 16 bits, so positions that fit are held as reals whose step is 1.
     short = size <= DType.INT16.max
@@ -72,16 +75,24 @@ def _by_rounds(rows: Node, k: int, descending: bool) -> list[Node]:
     kind = DType.FLOAT32 if short else DType.INT32
     x = same(rows if descending else ops.mul(rows, -1))
     worst = ops.smallest(x, [1])
-    priority = constant(torch.arange(size, 0, -1).expand(rows.shape), kind)
+    if spare := -size % _LANES:
+        x = same(ops.concat([x, ops.expand(worst, (count, spare))], 1))
+    x, worst = (
+        Contiguous()(ops.reshape(x, (1, count, -1, _LANES))),
+        ops.reshape(worst, (1, -1, 1, 1)),
+    )
+    turns = torch.arange(size, -spare, -1).clamp(min=0)
+    priority = constant(turns.reshape(1, 1, -1, _LANES).expand(x.shape), kind)
     peaks, firsts = [], []
     for _ in range(k):
-        peaks.append(ops.largest(x, [1]))
+        peaks.append(ops.largest(x, [2, 3]))
         claims = whole(ops.mul(whole(ops.cast(ops.greater_equal(x, peaks[-1]), kind)), priority))
-        firsts.append(ops.largest(claims, [1]))
+        firsts.append(ops.largest(claims, [2, 3]))
         left = ops.greater(firsts[-1], claims)
         priority = whole(ops.mul(whole(ops.cast(left, kind)), priority))
         x = same(ops.where(left, x, worst))
-    values, places = ops.concat(peaks, 1), ops.cast(ops.concat(firsts, 1), DType.INT32)
+    values, places = (ops.reshape(ops.concat(parts, 3), (-1, k)) for parts in (peaks, firsts))
+    places = ops.cast(places, DType.INT32)
     return [values if descending else ops.mul(values, -1), ops.sub(size, places)]
 
 

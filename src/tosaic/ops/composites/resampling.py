@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from tosaic import ops
-from tosaic.ir import DType, Node, constant
+from tosaic.compatibility import as_first_release
+from tosaic.ir import DType, Node, Quant, constant
 from tosaic.ops.composites.limits import check_working
+from tosaic.ops.composites.rearrange import numbered, rearranged
+from tosaic.ops.movement import Contiguous, unshaped
 
 
 def peak_positions(x: Node, windows: Sequence[list[list[int]]]) -> Node:
@@ -26,6 +29,60 @@ def peak_positions(x: Node, windows: Sequence[list[list[int]]]) -> Node:
     best = ops.ArgMax(2)(ops.reshape(x, (-1, *positions.shape)))
     hits = ops.equal(best, constant(torch.arange(positions.shape[1]), DType.INT32))
     return ops.total(ops.mul(ops.cast(hits, DType.INT32), constant(positions, DType.INT32)), [2])
+
+
+def max_unpool(x: Node, indices: Node, output_size: Sequence[int]) -> Node | None:
+    """If a pool of windows that do not overlap gave the indices, each value stays in its window."""
+    match unshaped(indices):
+        case Node(ops.Sum((2,)), (Node(ops.Mul(), (Node(ops.Cast(), (hits,)), places)),)):
+            cells, value = math.prod(output_size), unshaped(places).value
+        case _:
+            return None
+    one_each = isinstance(hits.op, ops.Compare) and isinstance(hits.inputs[0].op, ops.ArgMax)
+    if as_first_release() or value is None or not one_each or hits.size != x.size * hits.shape[2]:
+        return None
+    planes = math.prod(x.shape[: -len(output_size)])
+    apart = len(value.unique()) == hits.size // planes
+    if not apart or hits.shape[0] != planes or value.max() >= cells:
+        return None
+    windows = unshaped(hits.inputs[0].inputs[0])
+    if windows.op == ops.Permute((0, 1, 3, 2, 4)) and windows.dtype is x.dtype is DType.FLOAT32:
+        spread = _at_peaks(ops.with_rank(x, 4), windows.inputs[0])
+        order = numbered([spread])[0].reshape(windows.inputs[0].shape).transpose(2, 3)
+    else:
+        spread = ops.where(hits, ops.reshape(x, (planes, -1, 1)), 0)
+        order = numbered([spread])[0]
+    positions = torch.zeros(planes, cells, dtype=torch.long)
+    positions[:, value.flatten().long()] = order.reshape(planes, -1)
+    return rearranged([spread], positions.reshape(*x.shape[: -len(output_size)], *output_size))
+
+
+def _at_peaks(values: Node, windows: Node) -> Node:
+    """Each value where its window of windows[planes, rows, height, columns, width] first peaks.
+
+    It takes only pools, and element-wise work on whole rows of pixels, which fill an NPU's lanes.
+    """
+    (batch, channels, rows, columns), (height, width) = values.shape, windows.shape[2::2]
+    pools = [ops.PoolWindow(count * n, n, n) for count, n in ((rows, height), (columns, width))]
+    taps, shape = height * width, (batch, rows * height, columns * width, channels)
+    exact = ops.Constraint(DType.INT8 if taps <= DType.INT8.max else DType.INT16, Quant(1.0))
+
+    def as_rows(x: Node, copies: int = 1) -> Node:
+        pixels = ops.concat([ops.move_axis(x, 1, -1)] * copies, -1)
+        return Contiguous()(ops.reshape(pixels, (1, batch * rows, -1, columns * width * channels)))
+
+    def as_image(x: Node) -> Node:
+        return ops.move_axis(ops.reshape(x, shape), -1, 1)
+
+    def is_peak(x: Node) -> Node:
+        peaks = as_rows(ops.max_pool(x, pools), width)
+        return exact(ops.cast(ops.greater_equal(as_rows(x), peaks), DType.FLOAT32))
+
+    order = torch.arange(taps, 0, -1).reshape(1, height, width, 1)
+    priority = constant(order.repeat(1, 1, columns, channels).flatten(2)[None])
+    image = ops.reshape(windows, (batch, channels, *shape[1:3]))
+    first = is_peak(as_image(exact(ops.mul(is_peak(image), priority))))
+    return as_image(ops.mul(first, as_rows(values, width)))
 
 
 def interpolate(

@@ -32,6 +32,8 @@ _MEMORY_WEIGHT = 0.125
 """A policy: when speed is asked for, half the SRAM or half the flash is worth 9% more cycles."""
 _SIZE_WEIGHTS = 1.0, 0.25
 """When size is asked for, half the SRAM is worth twice the cycles, or 16 times the flash."""
+_OUTER_SHARE = 0.75
+"""Outer tiles need lower the peak only so far, which two of them do."""
 _TILING_MARGIN = 0.9
 """Tiles aim this far under a budget, which leaves Vela room to buffer weights."""
 
@@ -94,6 +96,8 @@ class Autotuner:
 
     def _rounds(self, whole: _Attempt) -> Iterator[list[_Attempt]]:
         """Each round is tried only if none before it meets the budgets."""
+        if self._goals.shares_weights and self._goals.optimize == "speed":
+            yield [whole]  # Tiles would divide the weights another way.
         goals, tiler = self._goals, self._tiler
         if goals.optimize == "speed":
             aim = int(_TILING_MARGIN * self._sram) if goals.sram and self._sram else None
@@ -111,7 +115,16 @@ class Autotuner:
             tiler.cheapest(_MEMORY_WEIGHT, _MEMORY_WEIGHT),
             tiler.cheapest(*_SIZE_WEIGHTS),
         )
-        yield [small, replace(small, striped=True), *(replace(small, graph=x) for x in tilings)]
+        attempts = [
+            small,
+            replace(small, striped=True),
+            *(replace(small, graph=x) for x in tilings),
+        ]
+        if goals.optimize == "speed":
+            yield attempts
+        # Tiles of tiles, such as bands of queries within groups of heads.
+        nested = Tiler(tiler.within(_OUTER_SHARE * tiler.peak), self._npu).cheapest(*_SIZE_WEIGHTS)
+        yield [*attempts, replace(small, graph=nested)]
 
     def _fallbacks(self, whole: _Attempt) -> Iterator[_Attempt]:
         """Vela plans to use all of its SRAM, and then sometimes fails to place what it planned."""
@@ -193,6 +206,8 @@ class Autotuner:
         vela = partial(
             compile_for_npu, target=self._npu, optimize=attempt.strategy, sram=attempt.sram
         )
+        if self._goals.shares_weights:  # Buffered weights are encoded in slices that suit one use.
+            vela = partial(vela, disabled=["WeightBuffering"])
         try:
             npu = vela(tosa)
         except DoesNotFit:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tosaic import tosa
 from tosaic.ir import DType, Match, Node, Op, rewrite
-from tosaic.targets.ethos_u import costs
+from tosaic.targets.ethos_u import costs, limits
 from tosaic.targets.ethos_u.idioms import copied, differ_by_leading_ones, is_port, times_one
 from tosaic.targets.ethos_u.system import EthosU
 
@@ -14,6 +14,8 @@ _WRITES_NO_SLICE = (
 _COPIED = (DType.INT8, DType.INT16, DType.INT32)
 _WORTH_STAGING = 4 * costs.OPERATION
 """Cycles of fetching. Less than this may well hide behind the operation's own work."""
+_LEAST_TILE, _MOST_TILES = 64, 128
+"""Each tile is a copy, whose commands take about 60 bytes. These keep it under the zeros' size."""
 
 
 def _faster(x: Node, npu: EthosU) -> Node:
@@ -102,7 +104,25 @@ def broadcast_from_sram(m: Match[Op], npu: EthosU) -> Node | None:
     return m.node.reading(map(staged, m.inputs))
 
 
+@rewrite(tosa.Elementwise, tosa.Mul)
+def broadcast_one_operand(m: Match[Op], npu: EthosU) -> Node | None:
+    """Ethos-U55 broadcasts only one, and Vela spreads the other by adding zeros from flash."""
+    whole = m.node.shape
+    if not limits.has_u55_commands(npu) or any(x.shape == whole for x in m.inputs):
+        return None
+    rows = [x for x in m.inputs if x.shape[-1] == whole[-1]]
+    x = max(rows, key=lambda row: row.size, default=None)
+    if x is None or x.size < _LEAST_TILE or m.node.size > _MOST_TILES * x.size:
+        return None
+    tile = tosa.Tile(tuple(n // own for n, own in zip(whole, x.shape, strict=True)))
+    stored = x.inputs[0] if isinstance(x.op, tosa.Rescale) else x
+    tiled = tile(stored if stored.value is None else copied(stored))  # Flash is read only once.
+    spread = tiled if stored is x else x.op(tiled)
+    return m.node.reading(spread if operand is x else operand for operand in m.inputs)
+
+
 RULES = (
+    broadcast_one_operand,
     broadcast_from_sram,
     copy_into_place,
     copy_before_moving,

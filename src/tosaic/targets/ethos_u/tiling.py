@@ -68,6 +68,7 @@ class Tiler:
         self._graph, self._npu, self._model = graph, npu, costs.NpuCostModel(npu)
         self._position = {node: i for i, node in enumerate(graph.nodes)}
         self._memory = Occupancy(graph, npu)
+        self.peak = self._memory.peak
         self._split, self._work = cache(split), cache(self._work_of)
         self._overlap = cache(self._overlap_of)
         self._regions = [
@@ -95,7 +96,7 @@ class Tiler:
                 best = score, option.graph
         return best[1]()
 
-    def within(self, limit: int) -> Graph:
+    def within(self, limit: float) -> Graph:
         """The fastest that is predicted to fit, or else the smallest."""
         if self._memory.peak <= limit or not self._options:
             return self._graph

@@ -4,6 +4,7 @@ from tosaic import ops
 from tosaic.importers.torch.table import define
 from tosaic.ops.composites import indexing
 from tosaic.ops.composites.indexing import gather, index_select, one_hot, put_along, scatter
+from tosaic.ops.composites.resampling import max_unpool
 
 define({
     "index_select": index_select,
@@ -13,7 +14,7 @@ define({
     "scatter.src scatter.value": scatter,
     "embedding": lambda weight, indices, **_: index_select(weight, 0, indices),
     "max_unpool2d max_unpool3d": lambda x, indices, output_size, **_: (
-        indexing.max_unpool(x, indices, output_size)
+        max_unpool(x, indices, output_size)
     ),
     "one_hot": lambda x, out, **_: one_hot(x, out.shape[-1]),
     "scatter_add": lambda x, dim, index, src: scatter(x, dim, index, src, adds=True),
