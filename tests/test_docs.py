@@ -19,7 +19,7 @@ from tosaic.cli.arguments import make_parser
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-EXTRA = re.compile(r"^(?:from|import) (executorch|torchao)\b", re.MULTILINE)
+EXTRA = re.compile(r"^(?:from|import) (executorch|torchao|transformers)\b", re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
