@@ -49,7 +49,7 @@ def assert_close(expected, actual, floor_db):
 
 @pytest.mark.parametrize("name", CASES)
 def test_float32(name):
-    exported, samples, expected = prepared(name)
+    exported, _, samples, expected = prepared(name)
     if CASES[name].is_refused_on("TOSA-1.0+FP"):
         with pytest.raises(tosaic.Unsupported, match="integer target"):
             tosaic.compile(exported, target="TOSA-1.0+FP")
@@ -63,17 +63,17 @@ def test_float32(name):
 @pytest.mark.filterwarnings("ignore::tosaic.TosaicWarning")
 @pytest.mark.parametrize(("name", "target", "precision"), list(settings()))
 def test_quantised(name, target, precision):
-    case, (exported, samples, expected) = CASES[name], prepared(name)
+    case, (exported, seen, samples, expected) = CASES[name], prepared(name)
     layout = ("contiguous", "channels_last")[target == U55 or precision == "int16"]
     options = {"target": target, "precision": precision}
     if case.is_refused_on(target):
         with pytest.raises(tosaic.Unsupported) as refusal:
-            tosaic.compile(exported, calibration=samples, **options)
+            tosaic.compile(exported, calibration=seen, **options)
         assert refusal.value.obstacles == tosaic.check(exported, **options)
         return
-    program = tosaic.compile(exported, calibration=samples, layout=layout, **options)
+    program = tosaic.compile(exported, calibration=seen, layout=layout, **options)
     assert (target, precision) != (U55, "int8") or not tosaic.check(exported, **options)
-    assert (program.report.cycles is not None) == (target != INT)
+    assert program.report.verified or target == INT
     actual = on_reference_model(program, samples)
     simulated = stacked(program.run(*sample) for sample in samples)
     assert all(map(torch.equal, actual, simulated))

@@ -381,18 +381,19 @@ FAMILIES = {
 # fmt: on
 
 CASES = {name: case for family in FAMILIES.values() for name, case in family.items()}
-SAMPLES = 4
+CALIBRATION, UNSEEN = 28, 4
 
 
 @cache
 def prepared(name):
-    """The case as an exported program, its samples, and PyTorch's results for each."""
+    """The case as an exported program, its samples, and PyTorch's results for the unseen ones."""
     case = CASES[name]
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         model = (case.model() if isinstance(case.model, partial) else as_module(case.model)).eval()
         samples = [
             tuple(x() if callable(x) else torch.randn(x) for x in case.inputs)
-            for _ in range(SAMPLES)
+            for _ in range(CALIBRATION + UNSEEN)
         ]
-        return torch.export.export(model, samples[0]), samples, [model(*x) for x in samples]
+        seen, unseen = samples[:CALIBRATION], samples[CALIBRATION:]
+        return torch.export.export(model, seen[0]), seen, unseen, [model(*x) for x in unseen]

@@ -19,7 +19,7 @@ TARGETS = {
 
 def verdict(name, target):
     """Any error other than a refusal is a fault, and stops the script."""
-    exported, samples, _ = prepared(name)
+    exported, samples, *_ = prepared(name)
     try:
         for precision in ["float32"] if target.endswith("FP") else ["int8", "int16"]:
             tosaic.compile(exported, target=target, precision=precision, calibration=samples)

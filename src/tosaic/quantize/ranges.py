@@ -113,7 +113,9 @@ class Ranges:
             jumps = sharpness > _STEP_RATIO * gradients.abs().mean().item() ** 2
         else:
             sharpness, jumps = 1.0, False
-        ends = []
+        # With few rows, a longer tail would pass from the largest channel to the next, and the gap
+        # between their means would look like a spread.
+        length, ends = min(_TAIL, max(observer.rows - 1, _TAIL // 2)), []
         for sign, tail in ((-1, lows), (1, highs)):
             depth = int(count * _MOST_CLIPPED[bool(tables)]) + 2 * _TAIL
             top = (sign * (tail.flatten() - centre)).topk(min(depth, tail.numel())).values
@@ -125,13 +127,13 @@ class Ranges:
             if jumps:
                 end = max(end, _LEAST_KEPT * top[0].item())
             if best < _TAIL:
-                end = max(end, _extrapolated(top, rounding * width))
+                end = max(end, _extrapolated(top, length, rounding * width))
                 # Nothing after an output dilutes its clipping, so its tail gets a second model.
                 source = self._groups[node].sources[0]
                 if isinstance(source.op, Conv) and observer.moments is not None:
                     end = _by_elements(observer.moments, sign, centre, end, rounding * width)
                 elif node in self._outputs and len(real_operands(source)) > 1:
-                    end = max(end, _extrapolated_exponentially(top, rounding * width))
+                    end = max(end, _extrapolated_exponentially(top, length, rounding * width))
             ends.append(centre + sign * max(end, 0.0) * self._room)
         return ends[0], ends[1]
 
@@ -243,9 +245,9 @@ def _clipping(results: Tensor) -> Tensor:
     return squares - 2 * results * sums + torch.arange(1, len(results) + 1) * results.square()
 
 
-def _extrapolated(top: Tensor, budget: float) -> float:
+def _extrapolated(top: Tensor, length: int, budget: float) -> float:
     """The point that a Gaussian tail, fitted to the largest values, passes by `budget` in all."""
-    count = min(_TAIL, len(top) // 2)
+    count = min(length, len(top) // 2)
     squares = top[: count + 1].double().clamp(min=0).square().tolist()
     decay = sum(squares[:-1]) / count - squares[-1] if count else 0.0
     if decay <= 0 or budget <= 0:
@@ -254,9 +256,9 @@ def _extrapolated(top: Tensor, budget: float) -> float:
     return math.sqrt(max(squares[-1] + decay * math.log(excess / budget), 0.0))
 
 
-def _extrapolated_exponentially(top: Tensor, budget: float) -> float:
+def _extrapolated_exponentially(top: Tensor, length: int, budget: float) -> float:
     """Likewise, for a tail that is heavier than a Gaussian's, as where two tensors combine."""
-    count = min(_TAIL, len(top) // 2)
+    count = min(length, len(top) // 2)
     decay = (top[:count] - top[count]).mean().item() if count else 0.0
     if decay <= 0 or budget <= 0:
         return 0.0
