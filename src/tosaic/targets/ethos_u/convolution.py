@@ -21,8 +21,6 @@ from tosaic.targets.ethos_u.system import EthosU
 _BAND_BYTES = 1 << 15
 _GATHERING = 128
 """Copying what each tap reads costs about as much as so many phases × output channels."""
-_THIN_INPUT = 32
-"""Up to this depth, the multipliers wait for the output unit, so a second tap costs nothing."""
 _FORM_PENALTY = 1.1
 """Each departure from the plain form costs memory or flash, so it must be this much faster."""
 
@@ -36,12 +34,9 @@ class _Form:
     staged: bool = False
     """Whether a port is copied into SRAM first, in whole bursts, rather than read in thin ones."""
     group: int = 0
-    """If not 0, each operation computes only so many channels, and so more pixels at a time."""
+    """If not 0, each operation computes only so many channels."""
     zeros: int = 0
-    """Taps of zeros on the right. With one, Vela takes more pixels at a time too, even in stripes.
-
-    They also stretch the last window to the image's edge, where slicing would rule out bricks.
-    """
+    """Taps that stretch the last window to the image's edge, where a slice rules out bricks."""
 
 
 def convolve(kernel: Kernel, b: NpuLowering, out: TensorType, x: Node) -> Node | None:
@@ -97,7 +92,7 @@ def _forms(kernel: Kernel, b: NpuLowering, x: Node) -> Iterator[_Form]:
     if b.striped and not (is_port(x) or isinstance(x.op, tosa.Reshape)):
         yield _Form(zeros=stretched)
         return
-    (outputs, _, _, inputs), (height, width) = kernel.weight.shape, kernel.counts(x)
+    outputs, width = len(kernel.weight), kernel.counts(x)[1]
     folds, room = [0], not b.striped and _leaves_room(kernel, b.npu, x)
     if min(outputs, x.shape[3]) < costs.BRICK and (kernel.pointwise or not kernel.depthwise):
         for pixels in (1, 2, 4, 8, 16) if room else (1,):
@@ -106,10 +101,6 @@ def _forms(kernel: Kernel, b: NpuLowering, x: Node) -> Iterator[_Form]:
     yield from map(_Form, folds)
     if _reads_arena(kernel, b.npu, x) and x.shape[0] == 1:
         yield from (_Form(pixels, staged=True) for pixels in folds)
-    deep = outputs > costs.BRICK and height * width > 64
-    if kernel.pointwise and not kernel.depthwise and deep:
-        yield from (_Form(group=n) for n in (16, 32) if room and n < outputs <= 36 * n)
-        yield from [_Form(zeros=1)] * (inputs <= _THIN_INPUT)
     if not kernel.depthwise and kernel.weight.numel() >= _BAND_BYTES and outputs % 32 == 0:
         yield _Form(group=outputs // 2)  # Seldom faster, but it changes what Vela buffers.
     if stretched:

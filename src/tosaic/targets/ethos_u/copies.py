@@ -19,7 +19,12 @@ _LEAST_TILE, _MOST_TILES = 64, 128
 
 
 def _faster(x: Node, npu: EthosU) -> Node:
-    """From DRAM, Vela's own copy fills the bursts better, unless each pixel is a brick."""
+    """From DRAM, Vela's own copy fills the bursts better, unless each pixel is a brick.
+
+    On Ethos-U55 only Vela's estimate would fall, since it overprices the pool that it copies with.
+    """
+    if limits.has_u55_commands(npu):
+        return x
     in_sram = not npu.dedicated_sram or (not is_port(x) and costs.stays_in_sram(npu, 2 * x.size))
     whole = (x.inputs[0] if isinstance(x.op, tosa.Slice) else x).shape[-1:] == (costs.BRICK,)
     return (

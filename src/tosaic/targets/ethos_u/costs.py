@@ -44,8 +44,8 @@ _COMMAND_BYTES = 112
 """For each operation: the mean in Vela's streams for tiled attention on Ethos-U55."""
 _SCALE_BYTES = 10
 """Each output channel's bias, multiplier and shift (`EncodeBias32`)."""
-_WEIGHTS_IN_FLIGHT, _SCALES_IN_FLIGHT = 2048, 256
-"""The bytes that these readers can wait for at once (`channelRBs`, in words of 16 bytes)."""
+_WEIGHTS_IN_FLIGHT = 2048
+"""The bytes that their reader can wait for at once (`channelRBs`, in words of 16 bytes)."""
 _LEAST_MICROBLOCKS = 8
 """Weights take 32 cycles to load, and 4 to apply to a microblock (`EstimateMacCyclesPerBlock`)."""
 _MOST_REREADS = 3
@@ -119,8 +119,7 @@ class Convolution:
     def cycles(self, npu: EthosU) -> float:
         stored = self.outputs * (self.taps * max(self.inputs, 1) + _SCALE_BYTES)
         busy = max(self.multiplying(npu), element_wise(npu, self._results), self._moving(npu))
-        constants = max(fetching(npu, stored), self._fetching_scales(npu))
-        return max(busy, constants) + OPERATION
+        return max(busy, fetching(npu, stored)) + OPERATION
 
     @property
     def _results(self) -> int:
@@ -150,17 +149,6 @@ class Convolution:
         if self.source == "arena" and npu.dedicated_sram:
             return read * (1 if whole else 128 / used) / npu.stream_rate(_WEIGHTS_IN_FLIGHT)
         return (read * (1 if whole else max(burst / used, 1)) + written) / rate
-
-    def _fetching_scales(self, npu: EthosU) -> float:
-        """Without a window, Vela prefers deep blocks, which leaves them few pixels."""
-        if self.taps > 1 or not self.inputs or self.outputs <= BRICK:
-            blocks = math.ceil(self.height * self.width / (128 if self.inputs else 256))
-        elif self.height == 1:
-            blocks = math.ceil(self.width / 48)
-        else:
-            blocks = math.ceil(self.height / 8) * math.ceil(self.width / 8)
-            blocks = blocks * 3 // 2 if self.inputs <= 32 and self.outputs > 64 else blocks
-        return blocks * self.outputs * _SCALE_BYTES / npu.stream_rate(_SCALES_IN_FLIGHT)
 
 
 def repeating(npu: EthosU, node: Node) -> float:

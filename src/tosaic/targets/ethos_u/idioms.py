@@ -8,7 +8,7 @@ from tosaic.tosa.fixed_point import split_scale
 
 
 def copied(x: Node) -> Node:
-    """A copy, as a maximum with the lowest value, which Vela estimates at twice its own rate."""
+    """A copy that Vela keeps, as a maximum with the lowest value."""
     if x.dtype is DType.INT32:
         return tosa.Elementwise("ADD")(x, constant(torch.zeros((1,) * x.rank), x.dtype))
     lowest = constant(torch.full((1,) * x.rank, x.dtype.min), x.dtype)
