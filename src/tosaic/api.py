@@ -62,6 +62,7 @@ def compile(
     capacity: int | None = None,
     cut_at: Iterable[str | type] | str = (),
     prefetch: bool = False,
+    unroll: bool = False,
     verify: bool = True,
     dump: str | os.PathLike[str] | None = None,
     progress: bool = False,
@@ -95,6 +96,7 @@ def compile(
         capacity: The most rows that a selection by the data keeps, such as boxes over a threshold.
         cut_at: Modules whose results become the outputs. What follows them is left out.
         prefetch: Rewrites the NPU's commands to fetch weights ahead, into the SRAM that is spare.
+        unroll: Writes out every step of a long recurrent layer, in place of repeating a chunk.
         verify: Runs the NPU's commands on an emulator, and compares them with the TOSA graph.
         dump: A folder for the graph as text, after each stage.
         progress: Shows progress bars on a terminal.
@@ -127,6 +129,7 @@ def compile(
         on_cpu=_names(on_cpu),
         verify=verify,
         prefetch=prefetch,
+        unroll=unroll,
         dump=dump,
     )
     no_autocast = torch.autocast("cpu", enabled=False)

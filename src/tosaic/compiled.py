@@ -30,8 +30,8 @@ class EntryPoint:
 
     @property
     def tosa(self) -> bytes:
-        """Empty if the method is not one TOSA graph."""
-        return step.tosa if (step := self._method.only_step) else b""
+        """Empty if the CPU computes some of the method."""
+        return self._program.executable.tosa(self._name)
 
     def run(self, /, *inputs: Any, **named: Any) -> Any:
         """Simulates one call, with tensors in and out as the model has them."""

@@ -10,7 +10,7 @@ import torch
 
 import tosaic
 from tests.support import npu_of, tensors
-from tests.support.compiled import camera, ear, notebook, randn, seeded
+from tests.support.compiled import camera, ear, long_recurrence, notebook, randn, seeded
 from tests.support.handmade import (
     awkward,
     cnn,
@@ -74,7 +74,7 @@ def in_model_order(ports):
     return sorted(ports, key=lambda port: port.index)
 
 
-@pytest.mark.parametrize("make", [camera, ear, one_convolution, reordered])
+@pytest.mark.parametrize("make", [camera, ear, long_recurrence, one_convolution, reordered])
 def test_runs_in_the_executorch_runtime(tmp_path, backend, make):
     program = make()
     backend.npu = RecordingNpu(None, program)

@@ -10,7 +10,7 @@ from torch import nn
 
 import tosaic
 from tests.support import as_module, signature_of, sqnr_db
-from tests.support.compiled import camera, ear, randn, seeded
+from tests.support.compiled import camera, ear, long_recurrence, randn, seeded
 from tests.support.handmade import awkward, noise
 from tests.support.recording_npu import DRIVER, RecordingNpu
 
@@ -42,7 +42,8 @@ def interpreted(program, folder, kernel):
 
 
 @pytest.mark.parametrize(
-    "make", [camera, lambda: ear("ethos-u55-128"), lambda: awkward("ethos-u55-128")]
+    "make",
+    [camera, long_recurrence, lambda: ear("ethos-u55-128"), lambda: awkward("ethos-u55-128")],
 )
 def test_a_whole_program_equals_program_run(tmp_path, kernel, make):
     run = interpreted(program := make(), tmp_path, kernel)

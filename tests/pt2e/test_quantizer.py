@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tosaic
-from tests.support import npu_of, run_on_reference_model, sqnr_db
+from tests.support import as_module, npu_of, run_on_reference_model, sqnr_db
 from tosaic import tosa
 
 flow = pytest.importorskip("torchao.quantization.pt2e.quantize_pt2e")
@@ -128,10 +128,18 @@ def test_composites_take_their_inner_scales_from_the_samples_seen(name):
     assert (steps_apart(program, model) <= 2).float().mean() > 0.99
 
 
-def test_a_missing_scale_names_its_layer(tmp_path):
-    path = through_a_file(converted(COMPOSITES["softmax"], Quantizer()), tmp_path)
-    with pytest.raises(tosaic.InvalidInput, match=r"(?s)1 \(Softmax\).*calibration"):
-        tosaic.compile(path)
+@pytest.mark.parametrize("name", COMPOSITES)
+def test_without_samples_inner_scales_follow_from_bounds(name, tmp_path):
+    model = converted(COMPOSITES[name], Quantizer())
+    program = tosaic.compile(through_a_file(model, tmp_path))
+    assert (steps_apart(program, model) <= 2).float().mean() > 0.99
+
+
+def test_a_missing_scale_names_its_layer():
+    rounded = as_module(lambda x: torch.fake_quantize_per_tensor_affine(x, 0.05, 0, -128, 127))
+    model = nn.Sequential(rounded, as_module(torch.reciprocal))  # It has no bound.
+    with pytest.raises(tosaic.InvalidInput, match=r"(?s)1 \(_Function\).*calibration"):
+        tosaic.compile(model, noise()[:1])
 
 
 @pytest.mark.parametrize(("precision", "top"), [("int8", 127), ("int4", 7)])

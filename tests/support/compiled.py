@@ -179,3 +179,20 @@ def _notebook(target):
 def notebook(target="ethos-u55-128"):
     (program := _notebook(target)).reset()
     return program
+
+
+@cache
+def long_recurrence(steps=67, last=False):
+    """Long enough to be a loop. With all its outputs, it runs both ways and has odd steps."""
+
+    class Recurrence(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(3, 8, bidirectional=not last)
+
+        def forward(self, x):
+            return self.lstm(x)[0][-1] if last else self.lstm(x)[0]
+
+    torch.manual_seed(0)
+    samples = list(torch.randn(8, steps, 1, 3))
+    return tosaic.compile(Recurrence().eval(), (samples[0],), calibration=samples)

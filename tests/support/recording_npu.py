@@ -33,6 +33,7 @@ _INVOKE = ctypes.CFUNCTYPE(
 def build_with_driver(folder, *flags):
     sources = [*folder.glob("*.c"), DRIVER / "recording_driver.c"]
     options = ["-std=c99", "-O1", *WARNINGS, "-shared", "-fPIC", f"-I{DRIVER}", f"-I{folder}"]
+    options.append("-Wl,-Bsymbolic")  # TFLite Micro's kernel has a global `on_invoke` too.
     subprocess.run(["gcc", *options, *flags, *sources, "-lm", "-o", folder / "a.so"], check=True)
     return ctypes.CDLL(str(folder / "a.so"))
 
@@ -41,7 +42,7 @@ def streams_of(program):
     """Each command stream that a file may hold: Vela's own, and the C bundle's."""
     arenas = plan_memory(program.executable).arenas
     for name, method in program.executable.methods.items():
-        for call in (x for x in arenas[name].actions if isinstance(x, NpuCall)):
+        for call in (x for x in arenas[name].calls if isinstance(x, NpuCall)):
             step = method.steps[call.step]
             for npu in (step.npu, call.npu):
                 yield npu.command_stream, (program.target, step, npu)

@@ -69,6 +69,8 @@ def elementwise(opcode, dtype):
             operands = x(BOOL, 3, 40), x(dtype, 3, 40), x(dtype, 1, 40)
         elif opcode == "LOGICAL_LEFT_SHIFT":
             operands = x(dtype, 3, 40), x(dtype, 1, 40, low=0, high=dtype.bits - 1)
+        elif opcode == "BITWISE_AND":
+            operands = x(dtype, 3, 40), x(dtype, 1, 40)
         elif opcode in ("POW", "INTDIV"):
             first = x(dtype, 3, 40, low=0.1 if dtype is F32 else None)
             operands = first, x(dtype, 1, 40, low=1, high=5)

@@ -115,6 +115,9 @@ def _compilation(parser: ArgumentParser) -> None:
         "--prefetch", action="store_true", help="fetch weights ahead, into the SRAM that is spare"
     )
     parser.add_argument(
+        "--unroll", action="store_true", help="write out every step of a long recurrent layer"
+    )
+    parser.add_argument(
         "--no-verify", dest="verify", action="store_false", help="skip the run on the emulator"
     )
     add = parser.add_argument_group("accuracy").add_argument

@@ -55,6 +55,7 @@ class Compilation:
             capacity=options.capacity,
             weight_bits=options.weight_bits,
             prefetch=options.prefetch,
+            unroll=options.unroll,
             verify=options.verify,
             **choices,
         )

@@ -10,7 +10,7 @@ from tosaic.driver.budgets import check_budgets
 from tosaic.driver.candidate import Context
 from tosaic.driver.dump import Dump
 from tosaic.driver.options import Options
-from tosaic.driver.placement import absorb_moves, place
+from tosaic.driver.placement import absorb_moves, place, unroll_loops
 from tosaic.driver.port_requests import constrain_ports, resolve_ports
 from tosaic.driver.prefetching import prefetch
 from tosaic.driver.selection import select
@@ -33,6 +33,7 @@ def compile_imported(
 
     # In float, and free of data.
     module = dump("imported", constrain_ports(imported.module, ports, options))
+    module = unroll_loops(module, options)
     module = dump("simplified", simplify(module, options.target.floating))
     if options.cpu:
         module = dump("placed", place(module, backend, options))

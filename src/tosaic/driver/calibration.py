@@ -11,6 +11,7 @@ from tosaic.driver.boundary import Boundary
 from tosaic.driver.samples import Sample, Stream
 from tosaic.driver.validation import Validator, outliers
 from tosaic.ir import Instance, Module, evaluate
+from tosaic.ir.loop import repeats
 from tosaic.quantize import Calibrator, Statistics
 from tosaic.quantize.costs import products
 from tosaic.quantize.statistics import sample_capacity
@@ -139,7 +140,8 @@ def validator_without_calibration(module: Module, boundary: Boundary, stream: St
 def _capacity(module: Module, floor: bool) -> int:
     """How many calls accuracy is measured on. It follows from sizes, and never from timing."""
     nodes = (node for node in module.graph.nodes if node.inputs)
-    work = sum(_NODE_WORK + _ELEMENT_WORK * node.size + products(node) for node in nodes)
+    turns = repeats(module.graph)
+    work = sum(turns.get(x, 1) * (_NODE_WORK + _ELEMENT_WORK * x.size + products(x)) for x in nodes)
     effort = _FLOOR_EFFORT if floor else _STREAM_EFFORT if module.state else 1
     affordable = int(effort * _WORK_BUDGET * len(module.functions) / (work or 1))
     if not module.state:

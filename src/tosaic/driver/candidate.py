@@ -1,14 +1,15 @@
 """One choice of types, and the later stages on it. Each runs once, and only if it is asked for."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from torch import Tensor
 
 from tosaic.driver.boundary import Boundary
-from tosaic.driver.division import Part, divide
+from tosaic.driver.division import Part
+from tosaic.driver.loops import divide
 from tosaic.driver.options import Options
 from tosaic.driver.validation import Accuracy, Validator
 from tosaic.errors import GoalNotMet
@@ -60,7 +61,8 @@ class Usage:
 
         def usage(name: str) -> Usage:
             method = executable.methods[name]
-            programs = list(method.npu_programs())
+            steps = (step for step in method.steps if isinstance(step, TosaStep))
+            programs = [step.npu for step in steps if step.npu for _ in range(step.calls)]
             on_cpu = 0 if method.only_step else plan.arenas[name].cpu_cycles
             seconds = sum(npu.seconds for npu in programs) + on_cpu / plan.clock_hz
             cycles, macs = sum(npu.cycles for npu in programs), sum(npu.macs for npu in programs)
@@ -101,14 +103,14 @@ class Candidate:
         if effort not in self._built:
             backend, goals = self.context.backend, self.context.options.goals
             goals, held = replace(goals, effort=effort), state_bytes(self.state)
-            shares = partial(_shares_weights, self.typed)
-            self._built[effort] = {
-                key: backend.build(
-                    part.graph,
-                    replace(goals, state_bytes=held + part.bystanders, shares_weights=shares(part)),
-                )
-                for key, part in self._npu_parts.items()
-            }
+
+            def build(part: Part) -> Built:
+                shares = _shares_weights(self.typed, part)
+                own = replace(goals, state_bytes=held + part.bystanders, shares_weights=shares)
+                calls = part.repetition.count if part.repetition else 1
+                return replace(backend.build(part.graph, own), calls=calls)
+
+            self._built[effort] = {key: build(part) for key, part in self._npu_parts.items()}
         return self._built[effort]
 
     @cached_property
@@ -132,12 +134,13 @@ class Candidate:
             self.examples[key] = shaped, evaluate(graph, shaped)
             return self.examples[key][1]
 
+        def runner(key: str, part: Part) -> Callable[..., Sequence[Tensor]]:
+            once = self._cpu_steps[key].run if part.on_cpu else partial(on_target, key)
+            return partial(part.repetition.on_tensors, once) if part.repetition else once
+
         parts = self._parts[function]
         steps = [Step(part.inputs, part.outputs) for part in parts.values()]
-        runners = [
-            self._cpu_steps[key].run if part.on_cpu else partial(on_target, key)
-            for key, part in parts.items()
-        ]
+        runners = [runner(key, part) for key, part in parts.items()]
         return run_steps(steps, runners, inputs, self._divisions[function].results)
 
     @cached_property
@@ -161,7 +164,9 @@ class Candidate:
             steps = tuple(
                 self._cpu_steps[key]
                 if part.on_cpu
-                else TosaStep(part.inputs, part.outputs, built[key].tosa, built[key].npu)
+                else TosaStep(
+                    part.inputs, part.outputs, built[key].tosa, built[key].npu, part.repetition
+                )
                 for key, part in parts.items()
             )
             signature = self.context.boundary.signature(name, self._ports(name, graphs))

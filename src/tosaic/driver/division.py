@@ -7,6 +7,7 @@ from tosaic import ops
 from tosaic.ir import DType, Graph, Input, Node, derived_from
 from tosaic.ops.host import OnCpu
 from tosaic.ops.port_types import Convert
+from tosaic.program.steps import Repetition
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +19,7 @@ class Part:
     """Tensors, numbered as a method's steps number them."""
     bystanders: int = 0
     """The bytes of the tensors that wait in the arena while it runs."""
+    repetition: Repetition | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +29,10 @@ class Division:
 
     @property
     def is_whole(self) -> bool:
-        return not any(part.on_cpu for part in self.parts)
+        return not any(part.on_cpu or part.repetition for part in self.parts)
 
 
-def divide(graph: Graph) -> Division:
+def by_processor(graph: Graph) -> Division:
     """Between parts a tensor is only bytes, so a reshape belongs to whichever part reads it."""
     count = len(graph.inputs)
     if not any(isinstance(node.op, OnCpu) for node in graph.nodes):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from tosaic.driver.division import divide
+from tosaic.driver.loops import divide
 from tosaic.errors import Obstacle, Unsupported
 from tosaic.importers import Refused
 from tosaic.ir import (

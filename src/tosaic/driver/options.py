@@ -45,6 +45,7 @@ class Options:
     on_cpu: tuple[str, ...] = ()
     verify: bool = True
     prefetch: bool = False
+    unroll: bool = False
     dump: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:

@@ -16,6 +16,7 @@ from tosaic.ir import (
     Match,
     Module,
     Node,
+    Origin,
     rebuild,
     rewrite,
     rewrite_graph,
@@ -26,7 +27,8 @@ from tosaic.ops.composites import indexing, ordering
 from tosaic.ops.host import OnCpu
 from tosaic.ops.loop import While
 from tosaic.ops.movement import unshaped
-from tosaic.passes import algebra, simplify
+from tosaic.ops.port_types import Convert
+from tosaic.passes import algebra, simplify, unroll
 from tosaic.quantize.groups import partition
 from tosaic.quantize.overrides import matches_nothing, matching
 from tosaic.targets import cpu
@@ -43,6 +45,16 @@ def place(module: Module, backend: Backend, options: Options) -> Module:
     _check_names(module, options.on_cpu)
     module = module.map(lambda f: _Placer(f, backend, options).run())
     return simplify(module, options.target.floating)
+
+
+def unroll_loops(module: Module, options: Options) -> Module:
+    """Only an NPU's step can be repeated."""
+
+    def wanted(origin: Origin) -> bool:
+        portable = not options.target.has_estimates
+        return options.unroll or portable or bool(matching(options.on_cpu, origin))
+
+    return module.map(lambda graph: unroll(graph, wanted))
 
 
 def absorb_moves(module: Module) -> Module:
@@ -86,6 +98,8 @@ class _Placer:
             node = node.reading(inputs)
             if isinstance(node.op, OnCpu):
                 return _with_loop_on_cpu(node)
+            if asked(node.origin) and _only_guides_scales(node):
+                return inputs[0]
             if node.inputs and asked(node.origin) and not _is_neutral(node):
                 return _on_cpu(node)
             if not isinstance(node.op, host.HostOp | ops.Gather):
@@ -186,6 +200,12 @@ def _is_neutral(node: Node) -> bool:
     return isinstance(node.op, ops.Reshape | ops.Constraint)
 
 
+def _only_guides_scales(node: Node) -> bool:
+    """As a recurrent cell does, which means nothing in float."""
+    ties = isinstance(node.op, ops.Constraint) and node.op.dtype is None
+    return ties or (isinstance(node.op, Convert) and node.inputs[0].type == node.type)
+
+
 def _may_move(node: Node, layers: Collection[type] = ()) -> bool:
     heavy = isinstance(node.op, _LAYERS) and type(node.op) not in layers
     return cpu.has_kernel(node.op) and not heavy and not _is_neutral(node)
@@ -208,7 +228,8 @@ def _with_loop_on_cpu(node: Node) -> Node:
     """All that is inside a loop runs on the CPU, in float."""
     if not (isinstance(node.op, OnCpu) and isinstance(node.op.op, While)):
         return node
-    turn = simplify(Module({FORWARD: node.op.op.turn}, {}), floating=True).functions[FORWARD]
+    module = Module({FORWARD: unroll(node.op.op.turn)}, {})
+    turn = simplify(module, floating=True).functions[FORWARD]
     turn = _wrapped(turn, {x for x in turn.nodes if x.inputs})
     turn = rebuild(turn, lambda x, inputs: _with_loop_on_cpu(x.reading(inputs)))
     return replace(node, op=replace(node.op, op=While(turn)))

@@ -30,7 +30,8 @@ def with_timelines(report: Report, backend: Backend, built: Mapping[str, Built])
 
 def method_timeline(backend: Backend, built: Mapping[str, Built], method: str) -> Timeline | None:
     """Its steps one after another. None if the back end cannot time them all."""
-    steps = [backend.timeline(x) for key, x in built.items() if method_of(key) == method]
+    own = (x for key, x in built.items() if method_of(key) == method)
+    steps = [timeline for x in own for timeline in [backend.timeline(x)] * x.calls]
     timed = [x for x in steps if x]
     return Timeline.joined(timed) if timed and len(timed) == len(steps) else None
 

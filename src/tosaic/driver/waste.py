@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tosaic.ir import Graph, Origin
+from tosaic.ir.loop import repeats
 from tosaic.ops import Conv, MatMul
 from tosaic.quantize.costs import products
 from tosaic.report.reading import size
@@ -25,6 +26,7 @@ def wasteful_operators(imported: Graph, costs: Sequence[Cost]) -> Iterator[str]:
     for cost in costs:
         cycles[cost.origin] += cost.cycles
         stored[cost.origin] += cost.stored_bytes
+    turns = repeats(imported)
     least = max(_NOTABLE_CYCLES, _NOTABLE_SHARE * cycles.total())
     for origin, spent in cycles.items():
         if spent < least:
@@ -36,7 +38,7 @@ def wasteful_operators(imported: Graph, costs: Sequence[Cost]) -> Iterator[str]:
         }
         elements = sum(x.size for x in read | written)
         layers = [x for x in nodes if isinstance(x.op, Conv | MatMul)]
-        work = elements + sum(map(products, layers)) / _MACS_A_CYCLE
+        work = elements + sum(products(x) * turns.get(x, 1) for x in layers) / _MACS_A_CYCLE
         if nodes and spent > _CYCLES_AN_ELEMENT * work:
             place = f"{origin} at `{origin.source}`" if origin.source else origin
             yield (

@@ -153,7 +153,7 @@ def _compiled(
     if not is_whole(imported, options):
         division = divide(Source(exported), calibration, replace(options, layout="contiguous"))
         return Joined(division.steps, division.results, division.bodies), division.report
-    program = compile_imported(imported.checked(), calibration, options)
+    program = compile_imported(imported.checked(), calibration, replace(options, unroll=True))
     count = len(program.inputs)
     results = tuple(range(count, count + len(program.outputs)))
     return Joined([Step(tuple(range(count)), results)], results, [program]), program.report

@@ -15,7 +15,7 @@ from tosaic.export.deployment import needs_an_npu
 from tosaic.ports.port import Port
 from tosaic.program import Executable, plan_memory
 from tosaic.program.memory import CACHE_LINE, slot_offsets, stored_bytes
-from tosaic.program.schedule import Action, Arena, Copy, CpuCall, NpuCall
+from tosaic.program.schedule import Action, Arena, Copy, CpuCall, NpuCall, Repeat
 from tosaic.program.signature import Signature
 from tosaic.targets import EthosU
 from tosaic.targets.allocation import aligned
@@ -112,7 +112,7 @@ def c_bundle(
         key: _method(method.signature, prefix, plan.arenas[key], golden[key])
         for (key, method), prefix in zip(executable.methods.items(), prefixes, strict=True)
     }
-    calls = [(method, x) for method in methods.values() for x in method.actions]
+    calls = [(method, x) for key, method in methods.items() for x in plan.arenas[key].calls]
     streams = {
         f"{method.prefix}_commands{x.step or ''}": x.npu.command_stream
         for method, x in calls
@@ -133,6 +133,7 @@ def c_bundle(
     environment.filters |= {"values": c_syntax.initialiser, "float": c_syntax.float_literal}
     environment.tests |= {
         "copy": lambda x: isinstance(x, Copy),
+        "repeat": lambda x: isinstance(x, Repeat),
         "npu_call": lambda x: isinstance(x, NpuCall),
     }
     environment.globals |= {

@@ -61,7 +61,7 @@ def check_operators(target: Target, operators: Iterable[str]) -> None:
     if missing := sorted({*operators} - {*board.operators, "CUSTOM"}):
         raise InvalidInput(
             f"the file needs {', '.join(missing)}, which the firmware of {board.name} lacks",
-            f"export a C bundle, or keep the whole model on the NPU; {_own_firmware('operators')}",
+            f"export a C bundle, or compile with unroll=True and no fallback; {_own_firmware('operators')}",
         )
 
 

@@ -19,7 +19,7 @@ from tosaic.report import Report
 _ONE_METHOD: dict[str, Callable[[Executable], bytes]] = {
     "tflite": tflite_file,
     "vgf": lambda executable: vgf_file(Deployment.of(executable)),
-    "tosa": lambda executable: Deployment.of(executable).step.tosa,
+    "tosa": lambda executable: executable.tosa(executable.main),
 }
 FORMATS = ("c", "pte", "pte-quantized", "pte-linux", *_ONE_METHOD)
 

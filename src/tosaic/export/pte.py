@@ -160,11 +160,7 @@ def _divided(
             results = b.inline(step_program(step.graph), operands)
         else:
             assert isinstance(step, TosaStep)
-            deployment = Deployment.of_step(step, executable.target)
-            views = zip(operands, deployment.inputs, strict=True)
-            operands = [b.view(x, port.shape, port.dtype) for x, port in views]
-            results = [b.tensor(port.shape, port.dtype) for port in deployment.outputs]
-            b.delegate(*payload(deployment), operands + results)
+            results = _delegated(b, Deployment.of_step(step, executable.target), operands, payload)
         tensors.update(zip(step.outputs, results, strict=True))
     signature, results = method.signature, [tensors[y] for y in method.results]
     count = len(signature.outputs)
@@ -172,6 +168,28 @@ def _divided(
         b.copy(b.view(y, slot.device_shape, slot.dtype), state[slot.name])
     ports = zip(results, signature.outputs, strict=False)
     return [b.view(y, *_described(port, port.dtype)) for y, port in ports]
+
+
+def _delegated(
+    b: MethodBuilder, deployment: Deployment, operands: list[int], payload: _Payload
+) -> list[int]:
+    """The turns of a repeated step are calls of one delegate, on views of its rows."""
+    backend, data = payload(deployment)
+    step, rows, last = deployment.step, deployment.inputs[-1:], deployment.outputs[-1]
+    stacked = step.repetition and step.repetition.stacked
+    whole = b.tensor((step.calls, *last.shape), last.dtype) if stacked else None
+    for turn in step.repetition.turns if step.repetition else [0]:
+        given = [
+            b.view(x, p.shape, p.dtype) for x, p in zip(operands, deployment.inputs, strict=True)
+        ]
+        results = [b.tensor(port.shape, port.dtype) for port in deployment.outputs]
+        if turn:
+            given[-1] = b.share(operands[-1], turn, rows[0].shape, rows[0].dtype)
+        if whole is not None:
+            results[-1] = b.share(whole, turn, last.shape, last.dtype)
+        b.delegate(backend, data, given + results)
+        operands = results[: len(operands) - 1] + operands[-1:]
+    return results if whole is None else [*results[:-1], whole]
 
 
 def _shared_state(

@@ -40,6 +40,7 @@ class _Block:
     size: int
     memory: int
     tensors: list[Any] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
     times: list[int] = field(default_factory=list)
 
 
@@ -49,6 +50,7 @@ class MethodBuilder:
     def __init__(self, name: str, contents: Contents) -> None:
         self._contents = contents
         self._blocks: dict[int, _Block] = {}
+        self._delegates: dict[bytes, int] = {}
         self._chain = schema.Chain(inputs=[], outputs=[], instructions=[], stacktrace=None)
         self.plan = schema.ExecutionPlan(
             name=name,
@@ -75,6 +77,12 @@ class MethodBuilder:
         """The same bytes, as another tensor."""
         return self._placed(_tensor(shape, dtype, order), self._blocks[of])
 
+    def share(self, of: int, index: int, shape: Shape, dtype: str) -> int:
+        """One of the equal parts of a tensor's bytes."""
+        part = self.view(of, shape, dtype)
+        self._blocks[of].offsets[-1] = index * math.prod(shape) * np.dtype(dtype).itemsize
+        return part
+
     def own_state(self, slot: State) -> int:
         buffers = self._contents.initial_values
         buffers.append(schema.Buffer(slot.initial_bytes))
@@ -99,11 +107,13 @@ class MethodBuilder:
         self.kernel("aten::full", [sizes, kind(value)], tensor)
 
     def delegate(self, backend: str, payload: bytes, arguments: list[int]) -> None:
-        payloads = self._contents.payloads
-        reference = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, len(payloads))
-        payloads.append(schema.BackendDelegateInlineData(payload))
-        self.plan.delegates.append(schema.BackendDelegate(backend, reference, compile_specs=[]))
-        self._emit(schema.DelegateCall(len(self.plan.delegates) - 1, arguments), arguments)
+        payloads, index = self._contents.payloads, self._delegates.get(payload)
+        if index is None:
+            place = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, len(payloads))
+            payloads.append(schema.BackendDelegateInlineData(payload))
+            index = self._delegates[payload] = len(self.plan.delegates)
+            self.plan.delegates.append(schema.BackendDelegate(backend, place, compile_specs=[]))
+        self._emit(schema.DelegateCall(index, arguments), arguments)
 
     def inline(self, program: Any, inputs: Sequence[int]) -> list[int]:
         """Copies in the kernel calls of another program's only method, and returns its results."""
@@ -150,8 +160,8 @@ class MethodBuilder:
             lasts = block in ports or block.memory == SHARED or block.tensors[0].data_buffer_idx
             times = [0, len(self._chain.instructions)] if lasts or not block.times else block.times
             offset = allocators[block.memory].allocate(block.size, range(times[0], times[-1] + 1))
-            for tensor in block.tensors:
-                tensor.allocation_info = schema.AllocationDetails(block.memory, offset, 0)
+            for tensor, within in zip(block.tensors, block.offsets, strict=True):
+                tensor.allocation_info = schema.AllocationDetails(block.memory, offset + within, 0)
         memories = range(max(allocators, default=0) + 1)
         self.plan.non_const_buffer_sizes = [allocators.get(x, Allocator()).size for x in memories]
 
@@ -160,6 +170,7 @@ class MethodBuilder:
         index = self.value(tensor)
         self._blocks[index] = block or _Block(aligned(size), memory)
         self._blocks[index].tensors.append(tensor)
+        self._blocks[index].offsets.append(0)
         return index
 
     def _call(self, operator: Any, arguments: list[int]) -> None:

@@ -5,7 +5,7 @@ offsets that the command stream uses. CPU steps are built-in operators, whose te
 interpreter places. State lives in resource variables around them all.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from tosaic.program import Executable, Method
 from tosaic.program.memory import with_unread_inputs
 from tosaic.program.steps import CpuStep, TosaStep
 from tosaic.targets import EthosU
+from tosaic.targets.ethos_u.vela.compiler import NpuProgram
 
 _Ports = Sequence[Port | State]
 
@@ -55,6 +56,16 @@ def port_spec(port: Port | State) -> Spec:
     return Spec(port.device_shape, port.dtype, port.scale, port.zero_point or 0)
 
 
+def _repeated_specs(step: TosaStep) -> Iterator[tuple[int, Spec]]:
+    """A copy keeps the element type, so what a loop slices and joins has its true one."""
+    if repetition := step.repetition:
+        sides = (step.inputs, step.graph.inputs), (step.outputs, step.graph.outputs)
+        for (numbers, nodes), whole in zip(sides, (True, repetition.stacked), strict=True):
+            for number, x in zip(numbers, nodes, strict=True):
+                count = step.calls if whole and x is nodes[-1] else 1
+                yield number, Spec((count, x.size), str(x.dtype))
+
+
 class _Steps:
     """The NPU's steps all work in the same memory, so a tensor that outlives one is copied.
 
@@ -74,12 +85,13 @@ class _Steps:
         } | {number: port_spec(port) for number, port in self._ports.items()}
 
         self._on_npu = [step for step in method.steps if isinstance(step, TosaStep)]
+        self._specs = dict(x for step in self._on_npu for x in _repeated_specs(step)) | self._specs
         programs, pinned = list(method.npu_programs()), {}
         size = max((npu.scratch_bytes for npu in programs), default=0)
         if method.only_step:
             size, offsets = with_unread_inputs(programs[0], inputs)
             pinned = dict(enumerate(offsets))
-        elif programs:
+        elif programs and not self._on_npu[0].repetition:
             others = {x for s in method.steps if s is not self._on_npu[0] for x in s.inputs}
             places = zip(self._on_npu[0].inputs, programs[0].inputs, strict=True)
             pinned = {x: at.offset for x, at in places if at and x not in others}
@@ -99,7 +111,7 @@ class _Steps:
                 results = self._on_cpu(step)
             else:
                 assert isinstance(step, TosaStep)
-                results = self._call_npu(step)
+                results = self._repeat(step) if step.repetition else self._call_npu(step)
             self._tensors.update(zip(step.outputs, results, strict=True))
         return [self._tensors[number] for number in self._method.results]
 
@@ -115,12 +127,47 @@ class _Steps:
             for number, y in zip(step.outputs, results, strict=True)
         ]
 
+    def _regions(self, npu: NpuProgram) -> list[int]:
+        constants = {"ethos_u_command_stream": npu.command_stream, "read_only": npu.weights}
+        tensor = self._main.tensor
+        stored = [tensor(Spec((len(x),), "uint8"), name, data=x) for name, x in constants.items()]
+        return stored + self._memory
+
+    def _repeat(self, step: TosaStep) -> list[int]:
+        """Each turn is an operator of its own, and all of them read the same commands."""
+        main, npu, builtins = self._main, step.npu, Builtins(self._main)
+        assert npu and step.repetition
+        regions = self._regions(npu)
+
+        def copied(x: int, offset: int = UNPLANNED) -> int:
+            return main.copy(x, main.tensor(main.specs[x], offset=offset))
+
+        def turn(*operands: int) -> list[int]:
+            given = [
+                copied(x, at.offset) if at else x
+                for x, at in zip(operands, npu.inputs, strict=True)
+            ]
+            specs = (Spec((1, y.size), str(y.dtype)) for y in step.graph.outputs)
+            made = [
+                main.tensor(x, offset=at.offset) for x, at in zip(specs, npu.outputs, strict=True)
+            ]
+            main.operator("CUSTOM", regions + given, made)
+            return list(map(copied, made))
+
+        *carried, whole = (self._tensors[x] for x in step.inputs)
+        rows = Spec((step.calls, step.graph.inputs[-1].size), main.specs[whole].dtype)
+        results = step.repetition.run(
+            turn,
+            [*carried, main.copy(whole, main.tensor(rows))],
+            builtins.row,
+            builtins.stacked,
+        )
+        return [main.copy(y, self._new(n)) for n, y in zip(step.outputs, results, strict=True)]
+
     def _call_npu(self, step: TosaStep) -> list[int]:
         main, npu = self._main, step.npu
         assert npu
-        constants = {"ethos_u_command_stream": npu.command_stream, "read_only": npu.weights}
-        inputs = [main.tensor(Spec((len(x),), "uint8"), n, data=x) for n, x in constants.items()]
-        inputs += self._memory
+        inputs = self._regions(npu)
         for number, place in zip(step.inputs, npu.inputs, strict=True):
             x = self._tensors[number]
             if place and not (step is self._on_npu[0] and main.offsets[x] == place.offset):

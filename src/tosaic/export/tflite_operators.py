@@ -104,6 +104,12 @@ class Builtins:
     def reshaped(self, x: int, shape: Sequence[int]) -> int:
         return self._viewed(x, self.specs[x].shaped(shape))
 
+    def row(self, x: int, index: int) -> int:
+        return _take(self, ops.Take(0, range(index, index + 1)), (1, *self.specs[x].shape[1:]), x)
+
+    def stacked(self, rows: Sequence[int]) -> int:
+        return _concat(self, ops.Concat(0), self.specs[rows[0]].shape, *rows)
+
     def converted(self, x: int, to: Spec) -> int:
         """The same numbers in another stored type."""
         source = self.specs[x]

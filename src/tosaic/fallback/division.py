@@ -67,7 +67,9 @@ def divide(source: Source, calibration: Iterable[Any] | None, options: Options) 
         program = compile_imported(
             import_program(as_exported(module)),
             (before(*sample) for sample in given) if given else None,
-            replace(options, ports=ports, overrides=_overrides_for(module, source, options)),
+            replace(
+                options, unroll=True, ports=ports, overrides=_overrides_for(module, source, options)
+            ),
         )
         bodies.append(program)
         stored |= {

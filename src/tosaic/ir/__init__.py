@@ -1,5 +1,6 @@
 """The immutable graphs that every stage shares."""
 
+from tosaic.ir.evaluation import evaluate
 from tosaic.ir.graph import (
     Const,
     Graph,
@@ -8,7 +9,6 @@ from tosaic.ir.graph import (
     Op,
     constant,
     derived_from,
-    evaluate,
     port_origin,
 )
 from tosaic.ir.module import FORWARD, Call, Instance, Module

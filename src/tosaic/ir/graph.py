@@ -1,6 +1,6 @@
 """Operators, nodes and graphs. A node is its own single result, and is never edited."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -180,34 +180,8 @@ class Graph:
                 users[operand].append(node)
         return users
 
-    @cached_property
-    def last_reads(self) -> list[list[Node]]:
-        """For each of `nodes`, the operands that nothing needs after it."""
-        last = {x: i for i, node in enumerate(self.nodes) for x in node.inputs}
-        dead: list[list[Node]] = [[] for _ in self.nodes]
-        for x in last.keys() - set(self.outputs):
-            dead[last[x]].append(x)
-        return dead
-
 
 def port_origin(node: Node, graph: Graph) -> Origin:
     """What stands for one of a function's inputs where nodes are listed by their origins."""
     assert isinstance(node.op, Input)
     return Origin(((node.op.name, "input" if node in graph.arguments else "state"),))
-
-
-def evaluate(
-    graph: Graph,
-    inputs: Sequence[Tensor],
-    watch: Callable[[Node, Tensor], Tensor] | None = None,
-) -> list[Tensor]:
-    """Runs a graph of either vocabulary. `watch` sees each value, and returns the one to use."""
-    values = dict(zip(graph.inputs, inputs, strict=True))
-    for node, dead in zip(graph.nodes, graph.last_reads, strict=True):
-        if node not in values:
-            values[node] = node.op.evaluate(*[values[x] for x in node.inputs])
-        if watch:
-            values[node] = watch(node, values[node])
-        for operand in dead:
-            del values[operand]
-    return [values[node] for node in graph.outputs]

@@ -1,6 +1,7 @@
 """The check between stages. A failure here is the compiler's fault, never the user's."""
 
 from tosaic.ir.graph import Const, Graph, Input, Op
+from tosaic.ir.loop import LoopOp
 
 
 def verify(graph: Graph, vocabulary: type[Op], stage: str) -> Graph:
@@ -9,7 +10,7 @@ def verify(graph: Graph, vocabulary: type[Op], stage: str) -> Graph:
     for node in graph.nodes:
         if isinstance(node.op, Input):
             fault = "" if node in declared else "is not among the graph's inputs"
-        elif not isinstance(node.op, vocabulary | Const):
+        elif not isinstance(node.op, vocabulary | Const | LoopOp):
             fault = f"is not a {vocabulary.__name__}"
         else:
             inferred = node.op.infer(*(x.type for x in node.inputs))

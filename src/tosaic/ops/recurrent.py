@@ -1,6 +1,7 @@
-"""Recurrent cells, unrolled. The steps share their weights, their scales and one table.
+"""Recurrent cells. The steps share their weights, their scales and one table.
 
-The input projection runs once for the whole sequence. Every gate goes through the same tanh,
+A short sequence is unrolled, and a long one is a loop over chunks of steps. The input projection
+runs once for all the steps of a chunk. Every gate goes through the same tanh,
 since sigmoid(x) = (tanh(x / 2) + 1) / 2 and both halvings fold into neighbouring operators.
 """
 
@@ -11,7 +12,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tosaic.ir import Node, high_precision, unsupported
+from tosaic.compatibility import as_first_release
+from tosaic.ir import Input, Node, high_precision, unsupported
+from tosaic.ir.graph import in_order
+from tosaic.ir.loop import Carried, Last, Loop, Rows, Stacked
 from tosaic.ops.arithmetic import Mul, add, sub
 from tosaic.ops.functions import Clamp, Function
 from tosaic.ops.linear_maps import Conv, linear
@@ -23,7 +27,11 @@ _Step = Callable[[Node, Sequence[Node]], Sequence[Node]]
 _tanh = Function("TANH")
 
 UNROLLED_STEPS = 4096
-"""The most time steps × layers × directions. A compile of more would run out of memory."""
+"""The most time steps × layers × directions. More would not fit memory where they are unrolled."""
+_LONG = 64
+_CHUNK = 20
+"""So many steps' commands take about as much flash as the weights of a layer of 64 units, and
+calling the NPU for each chunk adds under 1% to its time."""
 
 
 @dataclass(frozen=True)
@@ -55,15 +63,39 @@ class _Layer:
             gates = rows.split(self._size)
             return torch.cat([gates[g] / (2 if i < halved else 1) for i, g in enumerate(order)])
 
-        self.enter = (arranged(cell.input_weight), arranged(cell.input_bias))
+        self._enter = (arranged(cell.input_weight), arranged(cell.input_bias))
         self._recur = Conv(arranged(cell.hidden_weight)[:, None, None], arranged(cell.hidden_bias))
         if cell.projection is not None:
             self._project = Conv(cell.projection[:, None, None], torch.zeros(len(cell.projection)))
-        self.step: _Step = {"LSTM": self._lstm, "GRU": self._gru}.get(cell.kind, self._plain)
+        self._step: _Step = {"LSTM": self._lstm, "GRU": self._gru}.get(cell.kind, self._plain)
 
     def same(self, name: str, x: Node) -> Node:
         """Gives `x` the scale that it has in every other step."""
         return self._pins.setdefault(name, Constraint())(x)
+
+    def unrolled(self, x: Node, state: Sequence[Node]) -> tuple[Node, Sequence[Node]]:
+        steps, batch, _ = x.shape
+        with high_precision():
+            entered = reshape(linear(x, *self._enter), (steps * batch, -1))
+            state = [self.same("hidden", state[0]), *state[1:]]
+            outputs = {}
+            for t in reversed(range(steps)) if self._cell.reverse else range(steps):
+                hidden, *rest = self._step(narrow(entered, 0, t * batch, batch), state)
+                outputs[t] = self.same("hidden", hidden)
+                state = [outputs[t], *rest]
+            rows = concat([outputs[t] for t in range(steps)], 0)
+            return reshape(rows, (steps, batch, -1)), state
+
+    def repeated(self, x: Node, state: Sequence[Node], chunk: int) -> tuple[Node, Sequence[Node]]:
+        def pinned(state: Sequence[Node]) -> list[Node]:
+            return list(map(self.same, ("hidden", "memory"), state))
+
+        loop = Loop(x.shape[0] // chunk, self._cell.reverse)
+        rows = self.same("input", Rows(loop)(self.same("input", x)))
+        carried = [Carried(loop, i)(initial) for i, initial in enumerate(pinned(state))]
+        y, state = self.unrolled(rows, pinned(carried))
+        results = *pinned(state), y
+        return Stacked(loop)(*results), [Last(loop, i)(*results) for i in range(len(state))]
 
     def _squash(self, x: Node) -> Node:
         return self.same("squashed", _tanh(self.same("to squash", x)))
@@ -99,16 +131,20 @@ class _Layer:
 
 def recur(cell: Cell, x: Node, state: Sequence[Node]) -> tuple[Node, Sequence[Node]]:
     """Runs x[T, N, I] from a state of [N, H] tensors. Returns [T, N, H] and the last state."""
-    layer, (steps, batch, _) = _Layer(cell), x.shape
-    with high_precision():
-        entered = reshape(linear(x, *layer.enter), (steps * batch, -1))
-        state = [layer.same("hidden", state[0]), *state[1:]]
-        outputs = {}
-        for t in reversed(range(steps)) if cell.reverse else range(steps):
-            hidden, *rest = layer.step(narrow(entered, 0, t * batch, batch), state)
-            outputs[t] = layer.same("hidden", hidden)
-            state = [outputs[t], *rest]
-        return reshape(concat([outputs[t] for t in range(steps)], 0), (steps, batch, -1)), state
+    layer, steps = _Layer(cell), x.shape[0]
+    if steps <= _LONG or as_first_release() or not _varies(x):
+        return layer.unrolled(x, state)
+    chunk = min(range(_CHUNK * 3 // 2, _CHUNK // 2, -1), key=lambda n: abs(n + steps % n - _CHUNK))
+    if not (odd := steps % chunk):
+        return layer.repeated(x, state, chunk)
+    # The odd steps run first, so that a caller who wants only the last needs nothing but the loop.
+    first, state = layer.unrolled(narrow(x, 0, (steps - odd) * cell.reverse, odd), state)
+    rest, state = layer.repeated(narrow(x, 0, odd * (not cell.reverse), steps - odd), state, chunk)
+    return concat([rest, first] if cell.reverse else [first, rest], 0), state
+
+
+def _varies(x: Node) -> bool:
+    return any(isinstance(node.op, Input) for node in in_order([x]))
 
 
 def recurrent_layers(

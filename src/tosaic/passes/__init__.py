@@ -11,8 +11,18 @@ from tosaic.passes.prune import prune
 from tosaic.passes.sharing import share_convolutions
 from tosaic.passes.spectra import normalise_spectra
 from tosaic.passes.tables import fuse_tables
+from tosaic.passes.unrolling import unroll
 
-__all__ = ["Layout", "LayoutRequest", "Legalization", "lay_out", "legalize", "lower", "simplify"]
+__all__ = [
+    "Layout",
+    "LayoutRequest",
+    "Legalization",
+    "lay_out",
+    "legalize",
+    "lower",
+    "simplify",
+    "unroll",
+]
 
 
 def simplify(module: Module, floating: bool) -> Module:

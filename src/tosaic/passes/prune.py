@@ -7,6 +7,7 @@ What is needed flows backwards as a box: one range for each axis.
 import math
 
 from tosaic.ir import Graph, Node, Shape, rebuild
+from tosaic.ir.loop import Last, Stacked
 from tosaic.ops import (
     AlongAxis,
     Constraint,
@@ -52,6 +53,8 @@ def prune(graph: Graph) -> Graph:
             case Take():
                 first = reads[0][op.axis].start
                 return take(parts[0], op.axis, [op.indices[i] - first for i in box[op.axis]])
+            case Stacked() if len(box[0]) < node.shape[0]:
+                return Last(op.loop, len(parts) - 1)(*parts)
             case Conv() if len(box[-1]) < node.shape[-1]:
                 return op.channels(slice(box[-1].start, box[-1].stop))(*parts)
         return op(*parts)
@@ -72,6 +75,11 @@ def _crop(x: Node, held: Box, wanted: Box) -> Node:
 def _plan(node: Node, box: Box) -> tuple[Box, list[Box]]:
     """The least that a node can compute to cover `box`, and what it then reads of each operand."""
     shapes = [x.shape for x in node.inputs]
+    if isinstance(node.op, Stacked):
+        whole, rows = _whole(node.shape), shapes[-1][0]
+        last = whole[0][node.op.loop.turns[-1] * rows :][:rows]
+        suffices = box[0][0] in last and box[0][-1] in last
+        return (last, *whole[1:]) if suffices else whole, list(map(_whole, shapes))
     links = _links(node)
     free = {axis for link in links for axis in link}
     if isinstance(node.op, Conv):

@@ -8,6 +8,7 @@ from torch import Tensor
 from tosaic.errors import InvalidInput
 from tosaic.ir import FORWARD
 from tosaic.ports.port import State
+from tosaic.program.inlining import inlined
 from tosaic.program.signature import Signature
 from tosaic.program.steps import Step, TosaStep
 from tosaic.targets import Target
@@ -31,7 +32,8 @@ class Method:
     @property
     def only_step(self) -> TosaStep | None:
         """The TOSA graph that is all of this method, if there is one."""
-        return self.steps[0] if [type(step) for step in self.steps] == [TosaStep] else None  # type: ignore[return-value]
+        step, *others = self.steps
+        return step if type(step) is TosaStep and not (others or step.repetition) else None
 
     def npu_programs(self) -> Iterator[NpuProgram]:
         return (step.npu for step in self.steps if isinstance(step, TosaStep) and step.npu)
@@ -62,6 +64,19 @@ class Executable:
     def slots(self, names: Sequence[str]) -> tuple[State, ...]:
         by_name = {state.name: state for state in self.state}
         return tuple(by_name[name] for name in names)
+
+    def tosa(self, name: str) -> bytes:
+        """A method as one TOSA graph. Empty if the CPU computes some of it."""
+        method = self.methods[name]
+        if step := method.only_step:
+            return step.tosa
+        steps = [step for step in method.steps if type(step) is TosaStep]
+        if len(steps) < len(method.steps):
+            return b""
+        signature = method.signature
+        inputs = signature.inputs + self.slots(signature.reads)
+        outputs = signature.outputs + self.slots(signature.writes)
+        return inlined(steps, method.results, inputs, outputs)
 
     def npu_programs(self) -> Iterator[NpuProgram]:
         for method in self.methods.values():

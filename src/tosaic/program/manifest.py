@@ -16,7 +16,7 @@ from tosaic.ports.port import Port, State
 from tosaic.program.executable import Executable, Method
 from tosaic.program.folder import SavedFolder, json_bytes
 from tosaic.program.signature import Signature
-from tosaic.program.steps import CpuStep, DelegateStep, ExecuTorchStep, Step, TosaStep
+from tosaic.program.steps import CpuStep, DelegateStep, ExecuTorchStep, Repetition, Step, TosaStep
 from tosaic.program.structure import Structure
 from tosaic.targets import EthosU, Target
 from tosaic.targets.cpu.saved import read_graph, write_graph
@@ -34,9 +34,11 @@ def write_executable(executable: Executable, files: Files) -> Entries:
     files |= {f"state{i}.bin": state.initial_bytes for i, state in enumerate(executable.state)}
     files |= {"model.pte": executable.pte} if executable.pte else {}
     if list(executable.methods) == [FORWARD]:
-        return entries | _write_method(executable.methods[FORWARD], "", files)
-    methods = executable.methods.items()
-    return entries | {"methods": {n: _write_method(x, f"{n}.", files) for n, x in methods}}
+        return entries | _write_method(executable, FORWARD, "", files)
+    methods = {
+        name: _write_method(executable, name, f"{name}.", files) for name in executable.methods
+    }
+    return entries | {"methods": methods}
 
 
 def read_executable(saved: SavedFolder) -> Executable:
@@ -51,7 +53,8 @@ def read_executable(saved: SavedFolder) -> Executable:
     return Executable(_read_target(saved), methods, state, pte)
 
 
-def _write_method(method: Method, prefix: str, files: Files) -> Entries:
+def _write_method(executable: Executable, name: str, prefix: str, files: Files) -> Entries:
+    method = executable.methods[name]
     signature = method.signature
     entries: Entries = {
         "inputs": _write_ports(signature.inputs),
@@ -62,8 +65,9 @@ def _write_method(method: Method, prefix: str, files: Files) -> Entries:
     }
     if signature.counts or signature.overflow is not None:
         entries |= {"counts": signature.counts, "overflow": signature.overflow}
+    if tosa := executable.tosa(name):
+        files[f"{prefix}model.tosa"] = tosa
     if step := method.only_step:
-        files[f"{prefix}model.tosa"] = step.tosa
         return entries | _write_npu(step.npu, prefix, files)
     steps = [_write_step(step, f"{prefix}step{i}", files) for i, step in enumerate(method.steps)]
     return entries | {"steps": steps, "results": method.results}
@@ -93,6 +97,7 @@ def _write_step(step: Step, name: str, files: Files) -> Entries:
     if isinstance(step, TosaStep):
         files[f"{name}.tosa"] = step.tosa
         entries |= _write_npu(step.npu, f"{name}.", files)
+        entries |= {"repetition": asdict(step.repetition)} if step.repetition else {}
     if isinstance(step, CpuStep):
         files[f"{name}.cpu.json"] = json.dumps(write_graph(step.graph, files)).encode()
     if isinstance(step, DelegateStep):
@@ -110,7 +115,8 @@ def _read_step(saved: SavedFolder, name: str, entries: Entries) -> Step:
         return ExecuTorchStep(inputs, outputs, saved.read("host.pte"), name)
     if "input_ports" not in entries:
         npu = _read_npu(saved, f"{name}.", entries)
-        return TosaStep(inputs, outputs, saved.read(f"{name}.tosa"), npu)
+        repetition = Repetition(**entries["repetition"]) if "repetition" in entries else None
+        return TosaStep(inputs, outputs, saved.read(f"{name}.tosa"), npu, repetition)
     return DelegateStep(
         inputs,
         outputs,

@@ -62,7 +62,7 @@ def plan_memory(executable: Executable) -> MemoryPlan | None:
         return None
     if executable not in _plans:
         arenas = {name: _arena(executable, x, target) for name, x in executable.methods.items()}
-        calls = [x for arena in arenas.values() for x in arena.actions if isinstance(x, NpuCall)]
+        calls = [x for arena in arenas.values() for x in arena.calls if isinstance(x, NpuCall)]
         streams = sum(len(call.npu.command_stream) for call in calls)
         weights = sum(map(len, {call.npu.weights for call in calls}))
         routines = (step.routine for step in steps if isinstance(step, CpuStep))

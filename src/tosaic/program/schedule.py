@@ -11,7 +11,7 @@ from typing import Literal
 
 from tosaic.errors import BackendError
 from tosaic.program.executable import Method
-from tosaic.program.steps import CpuStep, TosaStep
+from tosaic.program.steps import CpuStep, Repetition, TosaStep
 from tosaic.targets.allocation import Allocator
 from tosaic.targets.cpu import Routine, primitives
 from tosaic.targets.ethos_u.vela.compiler import ARENA_REGION, NpuProgram, Placement
@@ -21,6 +21,8 @@ from tosaic.targets.ethos_u.vela.compiler import ARENA_REGION, NpuProgram, Place
 class Address:
     memory: Literal["arena", "state"]
     offset: int
+    stride: int = 0
+    """How far it moves in each turn of a `Repeat`."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,13 @@ class CpuCall:
     scratch: Address
 
 
-Action = Copy | NpuCall | CpuCall
+@dataclass(frozen=True)
+class Repeat:
+    count: int
+    actions: tuple["Action", ...]
+
+
+Action = Copy | NpuCall | CpuCall | Repeat
 Relocate = Callable[[NpuProgram, Mapping[int, int], Mapping[int, int]], NpuProgram]
 """Moves some of a stream's inputs and outputs to those offsets in the state's region."""
 
@@ -60,12 +68,20 @@ class Arena:
     actions: tuple[Action, ...]
 
     @property
+    def calls(self) -> list[NpuCall | CpuCall]:
+        """One for each step."""
+        nested = (x.actions if isinstance(x, Repeat) else [x] for x in self.actions)
+        return [x for actions in nested for x in actions if isinstance(x, NpuCall | CpuCall)]
+
+    @property
     def cpu_cycles(self) -> int:
         """An estimate, of everything but the NPU's own work."""
         return round(sum(map(_cpu_cycles, self.actions)))
 
 
 def _cpu_cycles(action: Action) -> float:
+    if isinstance(action, Repeat):
+        return action.count * sum(map(_cpu_cycles, action.actions))
     if isinstance(action, NpuCall):
         return primitives.HANDOVER_CYCLES
     if isinstance(action, Copy):
@@ -108,6 +124,9 @@ class _Planner:
         for time, step in enumerate(method.steps, 1):
             if isinstance(step, CpuStep):
                 made = [y.bytes for y in step.routine.outputs]
+            elif isinstance(step, TosaStep) and step.npu and step.repetition:
+                self._streams[time], made = step.npu, [y.size for y in step.npu.outputs]
+                made[-1] *= step.calls if step.repetition.stacked else 1
             else:
                 assert isinstance(step, TosaStep) and step.npu
                 self._check(step, step.npu)
@@ -159,6 +178,8 @@ class _Planner:
         for time, npu in self._streams.items():
             allocator.reserve(0, npu.scratch_bytes, range(time, time + 1))
             step = self._method.steps[time - 1]
+            if isinstance(step, TosaStep) and step.repetition:
+                continue
             ports = zip(step.inputs + step.outputs, npu.inputs + npu.outputs, strict=True)
             for tensor, place in ports:
                 life = self._life(tensor)
@@ -173,21 +194,47 @@ class _Planner:
     def _actions(self) -> Iterator[Action]:
         at = self._addresses
         for time, step in enumerate(self._method.steps, 1):
+            inputs, outputs = (tuple(at[x] for x in xs) for xs in (step.inputs, step.outputs))
             if isinstance(step, CpuStep):
-                inputs, outputs = (tuple(at[x] for x in xs) for xs in (step.inputs, step.outputs))
                 yield CpuCall(time - 1, step.routine, inputs, outputs, at[-time])
                 continue
-            npu = self._streams[time]
-            for x, place in zip(step.inputs, npu.inputs, strict=True):
-                if place and _address(place) != at[x]:
-                    yield Copy(at[x], _address(place), place.size)
-            yield NpuCall(time - 1, npu)
-            for y, result in zip(step.outputs, npu.outputs, strict=True):
-                if _address(result) != at[y]:
-                    yield Copy(_address(result), at[y], result.size)
+            call = NpuCall(time - 1, self._streams[time])
+            if isinstance(step, TosaStep) and step.repetition:
+                yield from _repeated(call, step.repetition, inputs, outputs)
+            else:
+                yield from _with_copies(call, inputs, outputs)
         for tensor, home in self._homes.items():
             if at[tensor] != home:
                 yield Copy(at[tensor], home, self._sizes[tensor])
+
+
+def _with_copies(
+    call: NpuCall, inputs: Sequence[Address], outputs: Sequence[Address]
+) -> Iterator[Action]:
+    for x, place in zip(inputs, call.npu.inputs, strict=True):
+        if place and _address(place) != x:
+            yield Copy(x, _address(place), place.size)
+    yield call
+    for y, result in zip(outputs, call.npu.outputs, strict=True):
+        if _address(result) != y:
+            yield Copy(_address(result), y, result.size)
+
+
+def _repeated(
+    call: NpuCall, repetition: Repetition, inputs: Sequence[Address], outputs: Sequence[Address]
+) -> Iterator[Action]:
+    """Between turns, what is carried lies where its last value belongs."""
+
+    def moving(whole: Address, share: Placement | None) -> Address:
+        size, turns = share.size if share else 0, repetition.turns
+        return Address(whole.memory, whole.offset + turns[0] * size, turns.step * size)
+
+    *initial, rows = inputs
+    for x, y, place in zip(initial, outputs, call.npu.outputs, strict=False):
+        yield Copy(x, y, place.size)
+    reads = [*outputs[: len(initial)], moving(rows, call.npu.inputs[-1])]
+    last = moving(outputs[-1], call.npu.outputs[-1]) if repetition.stacked else outputs[-1]
+    yield Repeat(repetition.count, tuple(_with_copies(call, reads, [*outputs[:-1], last])))
 
 
 def _address(place: Placement) -> Address:

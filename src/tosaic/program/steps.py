@@ -1,18 +1,22 @@
 """The steps of a method. Each takes stored tensors, and gives stored tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from tosaic.extras import import_extra
 from tosaic.ir import Graph
+from tosaic.ir.loop import Loop
 from tosaic.ports.port import Port
 from tosaic.targets import cpu
 from tosaic.targets.ethos_u.vela.compiler import NpuProgram
 from tosaic.tosa import deserialize, simulate
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,12 +29,54 @@ class Step:
         raise NotImplementedError
 
 
+@dataclass(frozen=True)
+class Repetition:
+    """A step runs `count` times. Its first outputs are the next turn's first inputs.
+
+    Each turn takes its share of the last input. It gives its share of the last output if that is
+    `stacked`, and otherwise the last turn's value stands.
+    """
+
+    count: int
+    reverse: bool
+    stacked: bool
+
+    @property
+    def turns(self) -> range:
+        return Loop(self.count, self.reverse).turns
+
+    def run(
+        self,
+        turn: Callable[..., Sequence[T]],
+        inputs: Sequence[T],
+        share: Callable[[T, int], T],
+        stack: Callable[[list[T]], T],
+    ) -> list[T]:
+        """On values of any kind: tensors, nodes, or a file's references to them."""
+        *results, whole = inputs
+        carried, rows = len(results), {}
+        for index in self.turns:
+            results = list(turn(*results[:carried], share(whole, index)))
+            rows[index] = results[-1]
+        if self.stacked:
+            results[-1] = stack([rows[index] for index in range(self.count)])
+        return results
+
+    def on_tensors(self, turn: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> list[Tensor]:
+        return self.run(turn, inputs, lambda x, i: x.reshape(self.count, -1)[i], torch.stack)
+
+
 @dataclass(frozen=True, eq=False)
 class TosaStep(Step):
     """What the target runs."""
 
     tosa: bytes
     npu: NpuProgram | None = None
+    repetition: Repetition | None = None
+
+    @property
+    def calls(self) -> int:
+        return self.repetition.count if self.repetition else 1
 
     @cached_property
     def graph(self) -> Graph:
@@ -38,6 +84,8 @@ class TosaStep(Step):
         return deserialize(self.tosa)
 
     def run(self, *inputs: Tensor) -> Sequence[Tensor]:
+        if self.repetition:
+            return self.repetition.on_tensors(lambda *x: simulate(self.graph, x), *inputs)
         return simulate(self.graph, inputs)
 
 

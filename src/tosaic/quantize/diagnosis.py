@@ -1,9 +1,10 @@
 """Where accuracy is lost, and what to do about it."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from tosaic.ir import DType, Input, Node, Origin, evaluate, port_origin
@@ -88,13 +89,13 @@ def _measure(
 
     Values past a tensor's range are left out, since most are clipped on purpose.
     """
-    expected: dict[Node, Tensor] = {}
-    ratios: dict[Node, float | None] = dict.fromkeys(nodes)
+    expected: dict[Node, deque[Tensor]] = defaultdict(deque)
+    energies = {node: torch.zeros(2, dtype=torch.float64) for node in nodes}
     originals = {twin: node for node, twin in applied.nodes.items() if node in nodes}
 
     def record(node: Node, value: Tensor) -> Tensor:
         if node in nodes:
-            expected[node] = value
+            expected[node].append(value)
         return value
 
     def compare(twin: Node, value: Tensor) -> Tensor:
@@ -105,13 +106,14 @@ def _measure(
         if node := originals.get(twin):
             equalization, true_zero = plan.equalization.get(node, 1.0), plan.types[node].zero_point
             low, high = ((n - true_zero) * scale for n in (dtype.min, dtype.max))
-            want = (expected.pop(node) * equalization).clamp_(low, high)
+            want = (expected[node].popleft() * equalization).clamp_(low, high)
             error = value.sub(want).add_((zero - true_zero) * scale).div_(equalization)
-            ratio = 20 * (want.div_(equalization).norm() / error.norm()).log10().item()
-            ratios[node] = None if math.isnan(ratio) or ratio == -math.inf else ratio
+            norms = torch.stack([want.div_(equalization).norm(), error.norm()])
+            energies[node] += norms.double().square()
         return value
 
     sample = statistics.few(1)[0]
     evaluate(statistics.graph, sample, record)
     evaluate(applied.module.graph, sample, compare)
-    return ratios
+    ratios = {node: 10 * (x[0] / x[1]).log10().item() for node, x in energies.items()}
+    return {node: ratio if ratio > -math.inf else None for node, ratio in ratios.items()}

@@ -117,7 +117,8 @@ class _Probes:
         return twin
 
     def send(self, sample: Sequence[Tensor], half: int | None) -> None:
-        values: dict[Node, Tensor] = {}
+        values: dict[Node, list[Tensor]] = defaultdict(list)
+        """A node in a loop has a value for each turn."""
 
         def watch(twin: Node, value: Tensor) -> Tensor:
             node = self._originals[twin]
@@ -126,7 +127,8 @@ class _Probes:
             if bound := self._masks.get(node):
                 value = value.clamp(-bound, bound)
             if is_real(node):
-                value = values[node] = value if value.requires_grad else _leaf(value)
+                value = value if value.requires_grad else _leaf(value)
+                values[node].append(value)
                 if node in self._tabled:  # A pole's gradient must not spread.
                     value.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
             return value
@@ -135,14 +137,15 @@ class _Probes:
             evaluate(self._graph, sample, watch)
         if not self._roots:
             return
-        seeds = [self._seed(node, values[node].detach()) for node in self._roots]
-        wanted = [values[node] for node in self._probed]
+        seeds = [self._seed(node, x.detach()) for node in self._roots for x in values[node]]
+        wanted = [x for node in self._probed for x in values[node]]
         wanted += [x for conv in self._trainable.values() for x in (conv.weight, conv.bias)]
-        roots = [values[node] for node in self._roots]
+        roots = [x for node in self._roots for x in values[node]]
         gradients = iter(torch.autograd.grad(roots, wanted, seeds, materialize_grads=True))
         at_results = {}
         for node in self._probed:
-            value, total, gradient = values[node].detach(), self._squares[node], next(gradients)
+            value, total = _stacked(values[node]), self._squares[node]
+            gradient = _stacked([next(gradients) for _ in values[node]])
             if node.op in self._factored:
                 at_results[node] = gradient
             gradient, depth = value.sign().mul_(gradient), len(total)  # Zero is stored exactly.
@@ -151,7 +154,7 @@ class _Probes:
         for conv in self._trainable:
             self._add_weight_gradients(conv, next(gradients), next(gradients), half)
         for conv, uses in self._factored.items():
-            x = torch.cat([values[y.inputs[0]].detach().flatten(0, -2) for y in uses])
+            x = torch.cat([_stacked(values[y.inputs[0]]).flatten(0, -2) for y in uses])
             self._add_factors(
                 conv, x, torch.cat([at_results[y].flatten(0, -2) for y in uses]), half
             )
@@ -212,6 +215,10 @@ class _Probes:
             for totals in (self._squares, self._powers)
         )
         return Sensitivity(squares, powers, weights)
+
+
+def _stacked(values: Sequence[Tensor]) -> Tensor:
+    return (values[0] if len(values) == 1 else torch.stack(list(values))).detach()
 
 
 def _leaf(x: Tensor) -> Tensor:

@@ -28,9 +28,9 @@ class Goals:
     flash: int | None = None
     seconds: float | None = None
     state_bytes: int = 0
+    """What the program's state takes of the memory that holds the arena."""
     shares_weights: bool = False
     """Whether other methods read its weights too, and those are too many to store twice."""
-    """What the program's state takes of the memory that holds the arena."""
 
 
 class Backend:

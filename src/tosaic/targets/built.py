@@ -22,6 +22,8 @@ class Built:
     notes: tuple[str, ...] = ()
     example: tuple[Sequence[Tensor], Sequence[Tensor]] | None = None
     """The inputs and outputs that it was verified on."""
+    calls: int = 1
+    """How often it runs in one call of its method."""
 
     def work(self) -> Iterator[tuple[Node, NpuLayer]]:
         """Each operation with its node. One that Vela made up counts towards the next."""

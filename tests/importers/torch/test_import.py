@@ -218,7 +218,7 @@ def test_dynamic_shapes_need_example_inputs():
         (lambda x: x + 1 if x.sum() > 0 else x, "depends on the data"),
         (lambda x: x + torch.randn_like(x), "random numbers"),
         (lambda x: torch.vmap(torch.sum)(x), "_functorch"),
-        (lambda x: x.digamma(), "aten.digamma"),
+        (lambda x: x.digamma(), "digamma.default, and only an integer target"),
         (lambda x: x.to(torch.uint8) + 200, "wraps around"),
         (lambda x: x.view(torch.int32), "lies in memory"),
         (lambda x: torch.from_numpy(x.numpy()), "cannot trace"),
@@ -244,9 +244,9 @@ class Awkward(nn.Module):
     def forward(self, tokens, lengths):
         steps = tokens // lengths
         x = self.words(steps)
-        x = x.digamma()
+        x = x[:2].inverse()
         x = x[x > 0].sum()
-        return x.lgamma()
+        return x.bernoulli()
 
 
 def test_check_lists_the_obstacles_of_every_stage():
@@ -257,7 +257,7 @@ def test_check_lists_the_obstacles_of_every_stage():
         )
         for target in (U55, U85)
     }
-    assert lines[U85] == ["return x.lgamma()", "x = x.digamma()", "x = x[x > 0].sum()"]
+    assert lines[U85] == ["return x.bernoulli()", "x = x[:2].inverse()", "x = x[x > 0].sum()"]
     assert lines[U55] == sorted([*lines[U85], "steps = tokens // lengths", "x = self.words(steps)"])
 
 

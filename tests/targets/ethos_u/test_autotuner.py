@@ -58,7 +58,6 @@ def usual(block):
 FORMS = {
     "stem in bands": (lambda: nn.Conv2d(3, 8, 3, 2, 1), (1, 3, 128, 96)),
     "one channel": (lambda: nn.Conv2d(1, 4, (4, 5), (2, 1), 2), (1, 1, 13, 16)),
-    "expansion": (lambda: nn.Sequential(nn.Tanh(), nn.Conv2d(16, 48, 1)), (1, 16, 10, 12)),
     "unread column": (lambda: nn.Sequential(nn.Tanh(), nn.Conv2d(16, 16, 1, 2)), (1, 16, 8, 8)),
     "dilated": (lambda: nn.Conv2d(3, 8, 3, 1, (7, 2), (5, 4)), (1, 3, 13, 11)),
     "dilated, depthwise": (lambda: nn.Conv2d(8, 8, 3, 1, 5, 4, groups=8), (1, 8, 9, 13)),

@@ -45,7 +45,7 @@ def costs(functions: Iterable[Built], target: EthosU) -> Iterator[Cost]:
                 stored[index] += constants.add(span)
         for (node, layer), size in zip(work, stored, strict=True):
             origin = _origin(node, built.graph)
-            figures = layer.cycles, layer.macs, layer.sram_bytes, size
+            figures = built.calls * layer.cycles, built.calls * layer.macs, layer.sram_bytes, size
             yield Cost(origin, *figures, *_bound(layer, node, origin, target))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -51,7 +52,7 @@ def recover(
             else:
                 layers = ", ".join(dict.fromkeys(str(x.node.origin) for x in faults))
                 note = f"Vela miscompiled {layers}, so copies now set it apart from its neighbours."
-                return Built(graph, tosa, npu, vela, verified=True, notes=(note,))
+                return replace(built, graph=graph, tosa=tosa, npu=npu, verified=True, notes=(note,))
     for features in _FEATURES:
         plainer = partial(vela, disabled=features)
         with suppress(BackendError, NotModelled):
@@ -61,7 +62,7 @@ def recover(
                     f"Vela miscompiled {fault.node.origin}, and was run again without "
                     f"{', '.join(features)}. Do not compile the TOSA file with Vela's defaults."
                 )
-                return Built(built.graph, built.tosa, npu, plainer, verified=True, notes=(note,))
+                return replace(built, npu=npu, recompile=plainer, verified=True, notes=(note,))
     raise fault
 
 
