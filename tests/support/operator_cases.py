@@ -233,9 +233,9 @@ FAMILIES = {
         "bicubic": weighted(resize((11, 6), mode="bicubic"), IMAGE),
         "area": weighted(resize(5, mode="area"), IMAGE),
         "linear, 1-D": weighted(resize(scale=3, mode="linear"), (2, 3, 7)),
-        "trilinear": weighted(resize(scale=2, mode="trilinear"), (1, 2, 3, 4, 4)),
+        "trilinear": weighted(resize(scale=2, mode="trilinear"), unit(1, 2, 3, 4, 4)),
         "gather, whole rows": row(lambda x, i: x.gather(1, i.expand(-1, -1, 3, 4)), (2, 5, 3, 4), ints(5, 2, 6, 1, 1)),
-        "grid_sample": row(lambda x, at: F.grid_sample(x, at, align_corners=False), (1, 2, 4, 4), unit(1, 3, 3, 2), int8_db=15, int16_db=25),
+        "grid_sample": row(lambda x, at: F.grid_sample(x, at, align_corners=False), (1, 2, 4, 4), unit(1, 3, 3, 2), int8_db=27, int16_db=50),
     },
     "Arithmetic": {
         "add, sub, mul": row(lambda x, y: (x + y, torch.sub(x, y, alpha=2), x * y), (2, 3, 4), (3, 1)),
