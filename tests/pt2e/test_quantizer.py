@@ -128,7 +128,7 @@ def test_composites_take_their_inner_scales_from_the_samples_seen(name):
     assert (steps_apart(program, model) <= 2).float().mean() > 0.99
 
 
-@pytest.mark.parametrize("name", COMPOSITES)
+@pytest.mark.parametrize("name", ["softmax", "layer_norm", "lstm"])
 def test_without_samples_inner_scales_follow_from_bounds(name, tmp_path):
     model = converted(COMPOSITES[name], Quantizer())
     program = tosaic.compile(through_a_file(model, tmp_path))

@@ -111,7 +111,8 @@ def _between(
     work = in_order(outputs, known=stored)
     read = (*first, *outputs, *(x for node in work for x in node.inputs))
     sources = [x for x in dict.fromkeys(read) if x in stored]
-    inputs, copies = [], {}
+    inputs: list[Node] = []
+    copies: dict[Node, Node] = {}
     for x in sources:
         with derived_from(x):
             inputs.append(Input(f"tensor{len(inputs)}", stored[x].type.shaped(x.shape))())

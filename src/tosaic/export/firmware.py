@@ -61,7 +61,8 @@ def check_operators(target: Target, operators: Iterable[str]) -> None:
     if missing := sorted({*operators} - {*board.operators, "CUSTOM"}):
         raise InvalidInput(
             f"the file needs {', '.join(missing)}, which the firmware of {board.name} lacks",
-            f"export a C bundle, or compile with unroll=True and no fallback; {_own_firmware('operators')}",
+            "export a C bundle, or compile with unroll=True and no fallback; "
+            + _own_firmware("operators"),
         )
 
 

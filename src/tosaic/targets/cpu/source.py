@@ -67,7 +67,8 @@ def _function(name: str, routine: Routine, constants: Mapping[Buffer, str]) -> I
     inputs = {x: f"input{i}" for i, x in enumerate(routine.inputs)}
     outputs = {y: f"output{i}" for i, y in enumerate(routine.outputs)}
     scratch = {x: f"(void *)((uint8_t *)scratch + {at})" for x, at in routine.scratch.items()}
-    places, body = {**constants, **inputs, **outputs, **scratch}, []
+    places = {**constants, **inputs, **outputs, **scratch}
+    body: list[str] = []
     for i, kernel in enumerate(routine.kernels):
         if isinstance(kernel, Loop):
             yield from _loop(f"{name}_loop{i}", kernel)
