@@ -73,7 +73,7 @@ class Subject:
 
     def check(self, setup):
         """Raises a Fault, or returns each output's error bound, as a share of its largest value."""
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"), _blamed():
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"), blamed():
             return self._check(setup)
 
     def _check(self, setup):
@@ -206,7 +206,7 @@ def _run_reference(program, sample):
 
 
 @contextmanager
-def _blamed():
+def blamed():
     """Every script is within what tosaic supports, so even a clear refusal is a fault."""
     try:
         yield

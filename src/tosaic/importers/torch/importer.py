@@ -99,7 +99,8 @@ def _module(runs: Mapping[str, _Run], initial: Mapping[str, Tensor]) -> Module:
         reads = {slot: x for slot, x in run.reads.items() if x in live}
         writes = {slot: y for slot, y in run.writes.items() if slot in slots}
         if not (run.outputs or writes):
-            raise unsupported("it returns no tensor", f"return the results from {name}()")
+            cause = "it returns no tensor" + ", and no result needs its state" * bool(run.writes)
+            raise unsupported(cause, f"return the results from {name}()")
         inputs, outputs = (*run.inputs, *reads.values()), (*run.outputs, *writes.values())
         functions[name] = Graph(inputs, outputs, tuple(reads), tuple(writes))
     state = {

@@ -1,0 +1,310 @@
+"""Sets a random script inside an application, and holds the whole to the eager model.
+
+No error bound is derived here. On the float target the results must be PyTorch's. On an NPU, the
+report's SQNR must hold on unseen samples, and the C bundle must give what `program.run` does.
+"""
+
+import random
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch._higher_order_ops import scan, while_loop
+
+import tosaic
+from tests.fuzz.check import Fault, blamed
+from tests.fuzz.script import Model, draw
+from tests.support import sqnr_db
+from tests.support.recording_npu import RecordingNpu, build_with_driver
+
+CALIBRATION, UNSEEN = 32, 16
+FLOAT_DB = 60
+OPTIMISM_DB = 4
+"""The manual's promise."""
+RECOUNT = 256
+"""One clipped value among few moves an SQNR by 10 dB, so a miss is measured again on so many."""
+_NUDGE = 1e-3
+_MOST_GAIN_DB = 20
+"""A script that amplifies a nudge by more, as at a jump or a pole, has no steady SQNR."""
+
+
+def _spectrum(x):
+    rows = torch.atleast_1d(x)
+    spectrum = torch.fft.fft(rows, norm="ortho")
+    return torch.fft.ifft(spectrum * (0.6 + 0.8j), norm="ortho").real.reshape(x.shape)
+
+
+def _masked(x):
+    rows = x.reshape(1, -1)
+    hidden = (torch.arange(rows.shape[1]) % 3 == 1) * -1e9
+    return x + (rows + hidden).softmax(1).reshape(x.shape)
+
+
+def _scanned(x):
+    def step(total, row):
+        return (total := total / 2 + row), total.clone()
+
+    return scan(step, x.new_zeros(x.shape), torch.stack([x, x.sin(), -x / 2]))[1][-1]
+
+
+def _until_settled(x):
+    """Newton's method for a root. It ends so near that a turn more or less hardly shows."""
+    target = x * x + 1
+    (root,) = while_loop(
+        lambda y: (y * y / target - 1).abs().max() > 1e-5,
+        lambda y: ((y + target / y) / 2,),
+        (target + 1,),
+    )
+    return x / root
+
+
+class _LongRecurrence(nn.Module):
+    """Of enough steps to be compiled as a loop."""
+
+    def __init__(self):
+        super().__init__()
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            self.rnn, self.steps = nn.RNN(2, 4), nn.Buffer(torch.randn(70, 2))
+
+    def forward(self, x):
+        return x + self.rnn(self.steps + x.tanh().mean())[0][-3:].mean()
+
+
+FRONT_ENDS = {
+    "plain": lambda x: x,
+    "complex": _spectrum,
+    "mask": _masked,
+    "scan": _scanned,
+    "while": _until_settled,
+}
+TARGETS = ["ethos-u55-128", "ethos-u65-256", "ethos-u85-256", "himax-we2", "alif-e8", "openmv-ae3"]
+
+
+@dataclass(frozen=True)
+class Scenario:
+    front_end: str = "plain"
+    state: str = "none"
+    """Or "stream", which each call updates, or "methods", which another entry point does."""
+    target: str = "ethos-u55-128"
+    precision: str = "int8"
+    cpu: str = "none"
+    """Or "fallback", by cost, or "all" of the script."""
+    prefetch: bool = False
+    tight: bool = False
+    """Whether SRAM has a budget below what the plain program takes."""
+    onnx: bool = False
+
+    @staticmethod
+    def of(seed):
+        g = random.Random(f"scenario {seed}")
+        front_end, state = g.choice(list(FRONT_ENDS)), g.choice(["none", "stream", "methods"])
+        front_end = "recurrent" if seed % 16 == 15 else front_end  # It is slow to trace.
+        cpu = g.choice(["none", "none", "fallback", "all"][2 * (front_end == "while") :])
+        chances = (g.random() < chance for chance in (0.4, 0.3, 0.5))
+        return Scenario(
+            front_end, state, g.choice(TARGETS), g.choice(["int8", "int16"]), cpu, *chances
+        )
+
+
+class Application(nn.Module):
+    """The first real input that is used passes through a front end, and meets the state."""
+
+    def __init__(self, script, scenario, example):
+        super().__init__()
+        self.script, self.scenario = Model(script), scenario
+        self.front_end = FRONT_ENDS.get(scenario.front_end) or _LongRecurrence()
+        used = script.ancestors(script.outputs)
+        reals = (i for i, x in enumerate(example) if x.is_floating_point())
+        self.first = next((i for i in reals if script.inputs[i] in used), None)
+        if self.first is not None:
+            self.register_buffer("memory", torch.zeros(example[self.first].shape))
+        with torch.no_grad():
+            self.script(*example)  # It makes its weights on the first call.
+        self.eval().requires_grad_(False)
+
+    def note(self, x):
+        self.memory.copy_(self.memory / 2 + x.tanh() / 4)
+
+    def forward(self, *inputs):
+        if self.first is None:
+            return self.script(*inputs)
+        inputs, x = list(inputs), inputs[self.first]
+        inputs[self.first] = self.front_end(x)
+        if self.scenario.state != "none":
+            inputs[self.first] = inputs[self.first] + self.memory
+        if self.scenario.state == "stream":
+            self.note(x)
+        return self.script(*inputs)
+
+
+class Trial:
+    def __init__(self, script, scenario):
+        self._script, self._scenario = script, scenario
+        self._samples = self._draw(range(CALIBRATION + UNSEEN))
+        self._model = Application(script, scenario, self._samples[0])
+        self._two_methods = scenario.state == "methods" and self._model.first is not None
+
+    def check(self):
+        """Raises a Fault. Returns whether the script was steady enough to judge its numbers."""
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"), blamed():
+            unseen = self._samples[CALIBRATION:]
+            if steady := self._is_steady(unseen):
+                self._check_in_float(self._expected(unseen))
+            program = self._on_npu()
+            if steady and not program.report.warnings and self._optimism(program, unseen):
+                more = self._draw(range(CALIBRATION, CALIBRATION + RECOUNT))
+                if self._is_steady(more) and (misses := self._optimism(program, more)):
+                    raise Fault("the report flatters", misses)
+            _check_c(program)
+            return steady
+
+    def _is_steady(self, samples):
+        nudged = self._expected([tuple(map(_nudged, sample)) for sample in samples])
+        return all(
+            y.isfinite().all() and (y == z).all() | (sqnr_db(y, z) > 60 - _MOST_GAIN_DB)
+            for y, z in zip(self._expected(samples), nudged, strict=True)
+        )
+
+    def _draw(self, indices):
+        script = self._script
+        return [tuple(draw(x, script.lines[x], i) for x in script.inputs) for i in indices]
+
+    def _calls(self, samples):
+        for sample in samples:
+            if self._two_methods:
+                yield "note", (sample[self._model.first],)
+            yield "forward", sample
+
+    def _results(self, samples, call):
+        results = [call(name, inputs) for name, inputs in self._calls(samples)]
+        return [torch.stack(column) for column in zip(*filter(None, results), strict=True)]
+
+    def _expected(self, samples):
+        def call(name, inputs):
+            return tuple(y.clone() for y in getattr(self._model, name)(*inputs) or ())
+
+        with torch.compiler.set_stance("force_eager"):
+            results = self._results(samples, call)
+        if self._model.first is not None:
+            self._model.memory.zero_()
+        return results
+
+    def _actual(self, program, samples):
+        program.reset()
+        return self._results(samples, lambda f, x: program.methods[f].run(*x))
+
+    def _compile(self, **options):
+        if self._two_methods:
+            return tosaic.compile(
+                self._model, methods=dict(self._calls(self._samples[:1])), **options
+            )
+        return tosaic.compile(self._model, self._samples[0], **options)
+
+    def _check_in_float(self, expected):
+        scenario = self._scenario
+        fallback = "cpu" if scenario.front_end == "while" else None
+        programs = {"float": self._compile(target="TOSA-1.0+FP", fallback=fallback)}
+        if scenario.onnx and scenario.state == "none" and scenario.front_end in ("plain", "mask"):
+            programs |= self._through_onnx()
+        for route, program in programs.items():
+            for y, z in zip(
+                expected, self._actual(program, self._samples[CALIBRATION:]), strict=True
+            ):
+                if not (torch.equal(y, z.to(y.dtype)) or sqnr_db(y, z) > FLOAT_DB):
+                    raise Fault(f"the {route} program is not PyTorch's", f"{sqnr_db(y, z):.1f} dB")
+
+    def _through_onnx(self):
+        """Nothing, unless the exporter succeeds and keeps every port."""
+        import onnx
+        from onnx.reference import ReferenceEvaluator
+
+        sample = self._samples[0]
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                torch.onnx.export(self._model, sample, path := Path(folder, "m.onnx"), dynamo=False)
+                judge = ReferenceEvaluator(onnx.load(path))
+                feeds = {x: y.numpy() for x, y in zip(judge.input_names, sample, strict=True)}
+                results = [torch.tensor(y) for y in judge.run(None, feeds)]
+                torch.testing.assert_close(
+                    results, list(self._model(*sample)), atol=1e-3, rtol=1e-3
+                )
+            except Exception:
+                return {}
+            return {"ONNX": _Tupled(tosaic.compile(path, target="TOSA-1.0+FP"))}
+
+    def _on_npu(self):
+        scenario, seen = self._scenario, self._samples[:CALIBRATION]
+        options = {
+            "target": scenario.target,
+            "precision": scenario.precision,
+            "calibration": list(self._calls(seen)) if self._two_methods else seen,
+            "prefetch": scenario.prefetch,
+            "fallback": None if scenario.cpu == "none" else "cpu",
+        }
+        ports = {}
+        if scenario.target not in TARGETS[:3]:  # Or a board would take some inputs for images.
+            count = len(seen[0])
+            real = (f"inputs_{i}" for i in range(count) if seen[0][i].is_floating_point())
+            ports = dict.fromkeys(
+                [*real, *["x"] * self._two_methods], tosaic.PortType(scenario.precision)
+            )
+        try:
+            program = self._compile(
+                ports=ports, on_cpu=["script"] * (scenario.cpu == "all"), **options
+            )
+        except tosaic.InvalidInput as error:
+            if "matches no module" not in error.cause:  # The script may only pass inputs on.
+                raise
+            program = self._compile(ports=ports, **options)
+        if scenario.tight:
+            budget = int(0.8 * program.report.sram_bytes) + 1
+            try:
+                program = self._compile(ports=ports, sram=budget, **options)
+            except tosaic.GoalNotMet:
+                return program
+            if program.report.sram_bytes > budget:
+                raise Fault("over its budget", f"{program.report.sram_bytes} > {budget}")
+        if program.report.cycles and not program.report.verified:
+            raise Fault("not verified", program.report.notes)
+        return program
+
+    def _optimism(self, program, samples):
+        """The outputs whose SQNR on the samples is well below the report's."""
+        said, misses = program.report.methods["forward"].sqnr_db, []
+        results = self._expected(samples), self._actual(program, samples)
+        for port, y, z in zip(program.methods["forward"].outputs, *results, strict=True):
+            if y.is_floating_point() and y.any():
+                claim, real = min(said[port.name], 60), sqnr_db(y, z)
+                if claim > real + OPTIMISM_DB:
+                    misses.append(f"{port.name}: {claim:.1f}, not {real:.1f} dB")
+        return misses
+
+
+class _Tupled:
+    """A program whose one method returns a tuple, even of one result."""
+
+    def __init__(self, program):
+        self._program, self.methods, self.reset = program, {"forward": self}, program.reset
+
+    def run(self, *inputs):
+        results = self._program.run(*inputs)
+        results = tuple(results.values()) if isinstance(results, dict) else results
+        return (results,) if isinstance(results, torch.Tensor) else results
+
+
+def _nudged(x):
+    noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
+    return x + _NUDGE * (x.abs().mean() * noise) if x.is_floating_point() else x
+
+
+def _check_c(program):
+    """The self-test calls each method, twice if there is state, and compares with the simulator."""
+    with tempfile.TemporaryDirectory() as folder:
+        program.export(Path(folder, "app.c"))
+        _npu = RecordingNpu(library := build_with_driver(Path(folder)), program)
+        if status := library.app_selftest():
+            raise Fault("the C bundle differs from program.run", status)
