@@ -26,6 +26,8 @@ OPTIMISM_DB = 4
 """The manual's promise."""
 RECOUNT = 256
 """One clipped value among few moves an SQNR by 10 dB, so a miss is measured again on so many."""
+LEAST_DB = 20
+"""At 16 bits. Weights of 8 bits leave about 40 dB, of which a steady script may lose 20."""
 _NUDGE = 1e-3
 _MOST_GAIN_DB = 20
 """A script that amplifies a nudge by more, as at a jump or a pole, has no steady SQNR."""
@@ -40,7 +42,7 @@ def _spectrum(x):
 def _masked(x):
     rows = x.reshape(1, -1)
     hidden = (torch.arange(rows.shape[1]) % 3 == 1) * -1e9
-    return x + (rows + hidden).softmax(1).reshape(x.shape)
+    return x + (rows.tanh() + hidden).softmax(1).reshape(x.shape) * x.numel() / 2
 
 
 def _scanned(x):
@@ -71,7 +73,7 @@ class _LongRecurrence(nn.Module):
             self.rnn, self.steps = nn.RNN(2, 4), nn.Buffer(torch.randn(70, 2))
 
     def forward(self, x):
-        return x + self.rnn(self.steps + x.tanh().mean())[0][-3:].mean()
+        return x + self.rnn(self.steps + x.tanh().mean())[0][-1].sum()
 
 
 FRONT_ENDS = {
@@ -155,10 +157,10 @@ class Trial:
             if steady := self._is_steady(unseen):
                 self._check_in_float(self._expected(unseen))
             program = self._on_npu()
-            if steady and not program.report.warnings and self._optimism(program, unseen):
+            if steady and self._misses(program, unseen):
                 more = self._draw(range(CALIBRATION, CALIBRATION + RECOUNT))
-                if self._is_steady(more) and (misses := self._optimism(program, more)):
-                    raise Fault("the report flatters", misses)
+                if self._is_steady(more) and (faults := self._misses(program, more)):
+                    raise faults[0]
             _check_c(program)
             return steady
 
@@ -245,6 +247,7 @@ class Trial:
             "prefetch": scenario.prefetch,
             "fallback": None if scenario.cpu == "none" else "cpu",
         }
+        roomy = {"sram": "256KiB"} if scenario.prefetch else {}  # Or there is little to rewrite.
         ports = {}
         if scenario.target not in TARGETS[:3]:  # Or a board would take some inputs for images.
             count = len(seen[0])
@@ -254,12 +257,12 @@ class Trial:
             )
         try:
             program = self._compile(
-                ports=ports, on_cpu=["script"] * (scenario.cpu == "all"), **options
+                ports=ports, on_cpu=["script"] * (scenario.cpu == "all"), **options, **roomy
             )
         except tosaic.InvalidInput as error:
             if "matches no module" not in error.cause:  # The script may only pass inputs on.
                 raise
-            program = self._compile(ports=ports, **options)
+            program = self._compile(ports=ports, **options, **roomy)
         if scenario.tight:
             budget = int(0.8 * program.report.sram_bytes) + 1
             try:
@@ -272,16 +275,19 @@ class Trial:
             raise Fault("not verified", program.report.notes)
         return program
 
-    def _optimism(self, program, samples):
-        """The outputs whose SQNR on the samples is well below the report's."""
-        said, misses = program.report.methods["forward"].sqnr_db, []
+    def _misses(self, program, samples):
+        """A fault for each output whose SQNR is poor or, with no warning, below the report's."""
+        said, faults = program.report.methods["forward"].sqnr_db, []
         results = self._expected(samples), self._actual(program, samples)
         for port, y, z in zip(program.methods["forward"].outputs, *results, strict=True):
             if y.is_floating_point() and y.any():
                 claim, real = min(said[port.name], 60), sqnr_db(y, z)
-                if claim > real + OPTIMISM_DB:
-                    misses.append(f"{port.name}: {claim:.1f}, not {real:.1f} dB")
-        return misses
+                detail = f"{port.name} has {real:.1f} dB, and is said to have {claim:.1f}"
+                if claim > real + OPTIMISM_DB and not program.report.warnings:
+                    faults.append(Fault("the report flatters", detail))
+                if real < LEAST_DB and self._scenario.precision == "int16":
+                    faults.append(Fault("inaccurate", detail))
+        return faults
 
 
 class _Tupled:
