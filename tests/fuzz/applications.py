@@ -4,9 +4,11 @@ No error bound is derived here. On the float target the results must be PyTorch'
 report's SQNR must hold on unseen samples, and the C bundle must give what `program.run` does.
 """
 
+import io
 import random
 import tempfile
 import warnings
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -216,7 +218,7 @@ class Trial:
             for y, z in zip(
                 expected, self._actual(program, self._samples[CALIBRATION:]), strict=True
             ):
-                if not (torch.equal(y, z.to(y.dtype)) or sqnr_db(y, z) > FLOAT_DB):
+                if not (_all_but_equal(y, z) or sqnr_db(y, z) > FLOAT_DB):
                     raise Fault(f"the {route} program is not PyTorch's", f"{sqnr_db(y, z):.1f} dB")
 
     def _through_onnx(self):
@@ -226,8 +228,10 @@ class Trial:
 
         sample = self._samples[0]
         with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "m.onnx")
             try:
-                torch.onnx.export(self._model, sample, path := Path(folder, "m.onnx"), dynamo=False)
+                with redirect_stdout(io.StringIO()):  # It prints its graph when it fails.
+                    torch.onnx.export(self._model, sample, path, dynamo=False)
                 judge = ReferenceEvaluator(onnx.load(path))
                 feeds = {x: y.numpy() for x, y in zip(judge.input_names, sample, strict=True)}
                 results = [torch.tensor(y) for y in judge.run(None, feeds)]
@@ -300,6 +304,11 @@ class _Tupled:
         results = self._program.run(*inputs)
         results = tuple(results.values()) if isinstance(results, dict) else results
         return (results,) if isinstance(results, torch.Tensor) else results
+
+
+def _all_but_equal(y, z):
+    """A result of all zeros, such as the deviation of a constant, has no SQNR."""
+    return torch.allclose(y.double(), z.double(), rtol=0, atol=1e-6)
 
 
 def _nudged(x):

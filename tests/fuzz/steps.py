@@ -313,6 +313,8 @@ def concatenate(g, x):
 def pad(g, x):
     amounts = g.several(2 * g.randint(1, min(x.rank, 3)), 0, 0, 1, 1, 2, 3, -1)
     mode = g.pick("", "", ", value=-1.5", ", 'reflect'", ", 'replicate'", ", 'circular'")
+    if "circular" in mode and min(amounts) < 0 and min(x.shape) <= max(amounts):
+        mode = ""  # PyTorch would wrap round what it has cropped, and return unwritten memory.
     return f"F.pad({x}, {amounts}{mode})"
 
 

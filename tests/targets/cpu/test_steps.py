@@ -64,6 +64,7 @@ CASES = {
     ),
     "functions": lambda x: x.exp() + x.sin() * x.tanh() - (x * x + 1).log() + x.erf(),
     "products": lambda x: (x @ x.T).softmax(1) @ x,
+    "a masked softmax": lambda x: x.masked_fill(torch.eye(10, 4) > 0, -torch.inf).softmax(1),
     "a loop whose count depends on the data": halved_until_small,
     "convolution": lambda x: F.max_pool2d(F.conv2d(x[None, None], KERNEL, padding=1), 2),
 }

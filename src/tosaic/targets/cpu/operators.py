@@ -41,6 +41,8 @@ _MOST_LAZY_PARTS = 4
 """A concatenation of more is stored, since otherwise each element reads every part."""
 _COMPARE_CYCLES, _OVERLAP_CYCLES, _SCAN_CYCLES = 14, 60, 6
 """The inner loops of library.c.jinja, counted as `primitives` counts."""
+_HIDDEN = -1e30
+"""A masked logit. It is finite, so that a row with nothing but those gives no NaN."""
 
 
 def lowers(*kinds: type[Op]) -> Callable[[Rule], Rule]:
@@ -91,7 +93,7 @@ _POINTWISE: dict[type[Op], Callable[..., Expr]] = {
     ops.Quotient: lambda op, x, y: make("quotient", maximum(x, 0), maximum(y, 1)),
     ops.Compare: _compare,
     ops.Where: lambda op, condition, yes, no: select(condition, yes, no),
-    ops.Masked: lambda op, keep, x: select(keep, x, op.HIDDEN),
+    ops.Masked: lambda op, keep, x: select(keep, x, _HIDDEN),
     ops.Cast: _cast,
     ops.Clamp: _clamp,
     ops.Function: lambda op, x: functions.FUNCTIONS[op.opcode](x),
