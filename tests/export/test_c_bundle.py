@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import npu_of, signature_of
+import tosaic
+from tests.support import as_module, npu_of, signature_of
 from tests.support.compiled import Convolutions, camera, ear, notebook
 from tests.support.handmade import (
     awkward,
@@ -101,6 +102,14 @@ def test_selftest_passes_and_can_fail(tmp_path, make, steps):
     npu.status = -1
     assert library.net_selftest() == -1
     assert ctypes.c_int.in_dll(library, "reservations").value == 0
+
+
+def test_selftest_keeps_its_indices_inside_a_table_of_one_row(tmp_path):
+    samples = [(torch.randn(1, 4), torch.zeros(16, dtype=torch.long)) for _ in range(8)]
+    program = tosaic.compile(as_module(lambda x, i: x[i]), samples[0], calibration=samples)
+    program.export(tmp_path / "net.c")
+    _npu = RecordingNpu(library := build_with_driver(tmp_path), program)
+    assert library.net_selftest() == 0
 
 
 def test_helpers_round_as_the_ports_do(tmp_path):

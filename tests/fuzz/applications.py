@@ -115,20 +115,23 @@ class Scenario:
 
 
 class Application(nn.Module):
-    """The first real input that is used passes through a front end, and meets the state."""
+    """The first real input that matters passes through a front end, and meets the state."""
 
     def __init__(self, script, scenario, example):
         super().__init__()
         self.script, self.scenario = Model(script), scenario
         self.front_end = FRONT_ENDS.get(scenario.front_end) or _LongRecurrence()
-        used = script.ancestors(script.outputs)
         reals = (i for i, x in enumerate(example) if x.is_floating_point())
-        self.first = next((i for i in reals if script.inputs[i] in used), None)
-        if self.first is not None:
-            self.register_buffer("memory", torch.zeros(example[self.first].shape))
         with torch.no_grad():
             self.script(*example)  # It makes its weights on the first call.
+            self.first = next((i for i in reals if self._depends_on(i, example)), None)
+        if self.first is not None:
+            self.register_buffer("memory", torch.zeros(example[self.first].shape))
         self.eval().requires_grad_(False)
+
+    def _depends_on(self, index, example):
+        other = [0.3 - x if i == index else x for i, x in enumerate(example)]
+        return not all(map(_all_but_equal, self.script(*example), self.script(*other)))
 
     def note(self, x):
         self.memory.copy_(self.memory / 2 + x.tanh() / 4)

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
-import numpy as np
 import torch
 
 from tosaic.driver.candidate import Candidate, Example
+from tosaic.ports.noise import Noise, with_noise
 from tosaic.progress import track
 from tosaic.targets.built import Built
 
@@ -21,7 +22,7 @@ def verify_and_link(candidate: Candidate, built: Mapping[str, Built]) -> dict[st
         if not any(x.npu for x in functions.values()):
             note = f"{backend.target} has no command stream to verify."
             return {name: replace(x, notes=(note,)) for name, x in functions.items()}
-        examples = _examples(candidate, functions)
+        examples = with_noise(partial(_examples, candidate, functions))
         return {
             name: backend.verify(x, *examples[name])
             for name, x in track(functions.items(), "Verifying")
@@ -31,13 +32,15 @@ def verify_and_link(candidate: Candidate, built: Mapping[str, Built]) -> dict[st
     return verified(backend.link(checked)) if len(checked) > 1 else checked
 
 
-def _examples(candidate: Candidate, built: Mapping[str, Built]) -> Mapping[str, Example]:
+def _examples(
+    candidate: Candidate, built: Mapping[str, Built], noise: Noise
+) -> Mapping[str, Example]:
     """From a sample that accuracy was measured on or, without data, from noise."""
     _ = candidate.accuracy
-    random, initial = np.random.default_rng(0), {x.name: x.initial for x in candidate.state}
+    initial = {x.name: x.initial for x in candidate.state}
     for name, method in candidate.executable(built).methods.items():
         if not candidate.examples.keys() >= set(candidate.parts([name])):
-            inputs = [port.test_value(random) for port in method.signature.inputs]
+            inputs = [*map(noise, method.signature.inputs)]
             with torch.no_grad():
                 candidate.run(name, inputs + [initial[slot] for slot in method.signature.reads])
     return candidate.examples

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from tosaic.export import c_syntax
 from tosaic.export.deployment import needs_an_npu
+from tosaic.ports.noise import Noise, with_noise
 from tosaic.ports.port import Port
 from tosaic.program import Executable, plan_memory
 from tosaic.program.memory import CACHE_LINE, slot_offsets, stored_bytes
@@ -105,7 +107,7 @@ def c_bundle(
         raise needs_an_npu(target)
     name, state = c_syntax.bundle_name(name), executable.state
     rounds = 2 if state else 1  # A second round shows whether state is kept.
-    golden = _golden_run(executable, rounds)
+    golden = with_noise(partial(_golden_run, executable, rounds))
     prefixes = [f"{name}_{x}" for x in c_syntax.distinct_names(executable.methods)]
     prefixes = prefixes if len(prefixes) > 1 else [name]
     methods = {
@@ -194,10 +196,10 @@ def _remarks(signature: Signature, outputs: Sequence[CPort]) -> Iterator[tuple[s
         yield by_index[signature.overflow].name, remark
 
 
-def _golden_run(executable: Executable, rounds: int) -> dict[str, _Golden]:
-    """Seeded inputs, and the simulator's outputs. A round calls each method in turn."""
-    random, methods = np.random.default_rng(0), executable.methods
-    given = {key: [p.test_value(random) for p in x.signature.inputs] for key, x in methods.items()}
+def _golden_run(executable: Executable, rounds: int, noise: Noise) -> dict[str, _Golden]:
+    """Inputs, and the simulator's outputs. A round calls each method in turn."""
+    methods = executable.methods
+    given = {key: [*map(noise, x.signature.inputs)] for key, x in methods.items()}
     state = {slot.name: slot.initial for slot in executable.state}
     calls: dict[str, list[Any]] = {key: [] for key in methods}
     for key, method in list(methods.items()) * rounds:

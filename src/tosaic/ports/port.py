@@ -68,15 +68,15 @@ class Port:
         values = values.to(self.model_dtype, memory_format=torch.contiguous_format, copy=True)
         return torch.view_as_complex(values) if self.is_complex else values
 
-    def test_value(self, random: np.random.Generator) -> Tensor:
-        """Stored noise. Whole numbers are 0 or 1, which are valid as indices and as masks."""
+    def test_value(self, random: np.random.Generator, largest: int = 1) -> Tensor:
+        """Stored noise. Whole numbers are from 0 to `largest`, to suit indices and masks."""
         if self.dtype == "float32":
             return torch.from_numpy(random.standard_normal(self.device_shape, np.float32))
         if self.model_dtype.is_floating_point or self.model_dtype in (torch.uint8, torch.int8):
             limits = np.iinfo("int16" if self.dtype == "int32" else self.dtype)
             stored = random.integers(limits.min, limits.max, self.device_shape, endpoint=True)
             return torch.from_numpy(np.asarray(stored, self.dtype))
-        return self.encode(random.integers(0, 2, self.shape))
+        return self.encode(random.integers(0, largest + 1, self.shape))
 
     @property
     def model_dtype(self) -> torch.dtype:
