@@ -83,6 +83,7 @@ MISCOMPILATIONS = {
     "reducing a slice of lower rank": (U55, tosa.Reduce("REDUCE_MAX", 2)(tosa.Reshape((1, 1, 9, 4))(second_half(given(I8, 2, 9, 4), 0)))),
     "reducing a slice": (U55, tosa.Reduce("REDUCE_MAX", 3)(second_half(given(I8, 2, 16, 1, 4), 0))),
     "reducing into a concatenation": (U55, tosa.Concat(3)(given(I8, 1, 1, 5, 4), tosa.Reduce("REDUCE_MAX", 1)(given(I8, 1, 8, 5, 8)))),
+    "multiplying into a concatenation": (U55, tosa.Concat(2)(given(I8, 1, 1, 2, 4), tosa.Reshape((1, 1, 2, 4))(rescale(tosa.MatMul(0, 0)(given(I8, 1, 2, 3), given(I8, 1, 3, 4)), I8, 0.004)))),
     "two 16-bit tables in a chain": (U85, chained_tables()),
     "padding a batch of slices": (U85, convolve(second_half(given(I8, 2, 6, 4, 8), 1), (3, 3), (1, 1, 1, 1))),
     "broadcasting what another user reshapes": (U55, *broadcast_and_reshaped()),

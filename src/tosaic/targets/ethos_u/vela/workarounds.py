@@ -175,9 +175,14 @@ def _one_table_in_a_chain(fusion: _Fusion, old: Node, node: Node) -> Node:
 
 
 def _reduce_into_a_whole_tensor(fusion: _Fusion, old: Node, node: Node) -> Node:
-    """Vela reshapes a reduction, and then forgets where in a concatenation its result belongs."""
+    """Vela reshapes a reduction, and then forgets where in a concatenation its result belongs.
+
+    On Ethos-U55 a MATMUL ends in a reduction too, which takes in any RESCALE of its result.
+    """
+    source = _source(old.inputs[0]) if isinstance(old.op, tosa.Rescale) else old
+    multiplies = isinstance(source.op, tosa.MatMul) and limits.has_u55_commands(fusion.npu)
     joins = any(isinstance(user.op, tosa.Concat) for user in fusion.users(old))
-    return copied(node) if isinstance(node.op, _Reducing) and joins else node
+    return copied(node) if joins and (multiplies or isinstance(old.op, _Reducing)) else node
 
 
 def _rescale_once(fusion: _Fusion, old: Node, node: Node) -> Node:
