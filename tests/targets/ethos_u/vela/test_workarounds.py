@@ -47,6 +47,13 @@ def rescaled_for_two_readers():
     return [rescale(op(rescale(y, I32), rescale(seven, I32)), I8, 0.5) for op in (ADD, tosa.Mul())]
 
 
+def joined_and_multiplied():
+    part = tosa.Slice((0, 0, 0, 0), (1, 4, 30, 3))(given(I8, 1, 4, 32, 3))
+    transposed = tosa.Reshape((4, 3, 30))(tosa.Transpose((0, 1, 3, 2))(part))
+    product = tosa.MatMul(-22, 8)(given(I8, 4, 8, 3), transposed)
+    return tosa.Concat(1)(given(I8, 1, 1, 30, 3), part), product
+
+
 def looked_up(x, function):
     entries = constant((20_000 * function(torch.linspace(-1, 1, 513))).round(), I16)
     return rescale(tosa.Table()(x, entries), I16, 2**-7)
@@ -84,6 +91,9 @@ MISCOMPILATIONS = {
     "reducing a slice": (U55, tosa.Reduce("REDUCE_MAX", 3)(second_half(given(I8, 2, 16, 1, 4), 0))),
     "reducing into a concatenation": (U55, tosa.Concat(3)(given(I8, 1, 1, 5, 4), tosa.Reduce("REDUCE_MAX", 1)(given(I8, 1, 8, 5, 8)))),
     "multiplying into a concatenation": (U55, tosa.Concat(2)(given(I8, 1, 1, 2, 4), tosa.Reshape((1, 1, 2, 4))(rescale(tosa.MatMul(0, 0)(given(I8, 1, 2, 3), given(I8, 1, 3, 4)), I8, 0.004)))),
+    "narrowing a tiled tensor": (U55, rescale(tosa.Tile((1, 2, 1))(given(I32, 8, 1, 4)), I8, 0.3)),
+    "reducing a concatenated column": (U85, tosa.Reduce("REDUCE_MAX", 3)(tosa.Reshape((1, 16, 1, 4))(tosa.Concat(1)(given(I8, 1, 8, 4, 1), given(I8, 1, 8, 4, 1))))),
+    "a slice, joined and transposed for a product": (U55, *joined_and_multiplied()),
     "two 16-bit tables in a chain": (U85, chained_tables()),
     "padding a batch of slices": (U85, convolve(second_half(given(I8, 2, 6, 4, 8), 1), (3, 3), (1, 1, 1, 1))),
     "broadcasting what another user reshapes": (U55, *broadcast_and_reshaped()),

@@ -16,7 +16,7 @@ from tosaic.targets.ethos_u.system import EthosU
 from tosaic.targets.ethos_u.vela.weight_cache import separate_biases
 
 _Windowed = tosa.Conv2d | tosa.DepthwiseConv2d | tosa.MaxPool2d
-_InParts = tosa.Slice | tosa.Concat
+_InParts = tosa.Slice | tosa.Concat | tosa.Tile
 _Reducing = tosa.Reduce | tosa.ArgMax
 _CHAINED = 3
 """So many element-wise operations may follow another in one chain on Ethos-U85."""
@@ -27,10 +27,12 @@ def apply_workarounds(graph: Graph, npu: EthosU) -> Graph:
     if limits.has_u55_commands(npu):
         graph = _rewritten(graph, npu, _scale_whole_tensors)
         graph = _rewritten(graph, npu, _broadcast_a_copy)
+        graph = _rewritten(graph, npu, _transpose_a_whole_matrix)
     else:
         graph = _rewritten(graph, npu, _one_table_in_a_chain)
     graph = _rewritten(graph, npu, _rescale_once)
     graph = _rewritten(graph, npu, _reduce_into_a_whole_tensor)
+    graph = _rewritten(graph, npu, _reduce_a_joined_column)
     graph = _rewritten(graph, npu, _copy_slices)
     return graph.between(graph.inputs, (_kept(graph, y) for y in graph.outputs))
 
@@ -145,6 +147,16 @@ def _broadcast_a_copy(fusion: _Fusion, old: Node, node: Node) -> Node:
     return node.reading([first, node.inputs[1]])
 
 
+def _transpose_a_whole_matrix(fusion: _Fusion, old: Node, node: Node) -> Node:
+    """Vela merges a transpose into a MATMUL's own, and then loses a slice that others read too."""
+    if not isinstance(node.op, tosa.Transpose):
+        return node
+    part = _source(old.inputs[0])
+    shared = isinstance(part.op, tosa.Slice) and not fusion.only_user(part)
+    multiplied = any(isinstance(user.op, tosa.MatMul) for user in fusion.users(old))
+    return node.reading([copied(node.inputs[0])]) if shared and multiplied else node
+
+
 def _one_table_in_a_chain(fusion: _Fusion, old: Node, node: Node) -> Node:
     """Vela loads all of a chain's tables before it starts, but a 16-bit one fills their memory.
 
@@ -183,6 +195,14 @@ def _reduce_into_a_whole_tensor(fusion: _Fusion, old: Node, node: Node) -> Node:
     multiplies = isinstance(source.op, tosa.MatMul) and limits.has_u55_commands(fusion.npu)
     joins = any(isinstance(user.op, tosa.Concat) for user in fusion.users(old))
     return copied(node) if joins and (multiplies or isinstance(old.op, _Reducing)) else node
+
+
+def _reduce_a_joined_column(fusion: _Fusion, old: Node, node: Node) -> Node:
+    """Vela reshapes the last axis to a column, and misreads a concatenation that was one before."""
+    if not isinstance(node.op, _Reducing) or node.op.axis != (x := node.inputs[0]).rank - 1:
+        return node
+    joined = isinstance(_source(x).op, tosa.Concat) and _source(x).shape[-2:] == (x.shape[-1], 1)
+    return node.reading([copied(x)]) if joined else node
 
 
 def _rescale_once(fusion: _Fusion, old: Node, node: Node) -> Node:
