@@ -302,6 +302,9 @@ def _interpolation_error(op, x, source, out):
     knots = curve[::128, None]
     chords = torch.lerp(knots[:-1], knots[1:], torch.arange(128.0).double() / 128)
     gaps = (curve[:-1].reshape(512, 128) - chords).abs().amax(1)
+    # TOSA limits the difference of two entries, so a larger jump begins an interval sooner.
+    steep = knots.flatten().diff().abs() > 32767 * fine.scale
+    gaps = gaps.maximum((gaps * steep).roll(-1))
     first, last = (source.encode(end)[..., None] // 128 + 256 for end in x)
     touched = (first <= torch.arange(512)) & (torch.arange(512) <= last)
     return 2 * (gaps * touched).amax(-1) + 2 * fine.scale
