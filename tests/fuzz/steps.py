@@ -323,7 +323,8 @@ def assign(g, x):
     axis = g.randrange(x.rank)
     size = math.ceil(x.shape[axis] / 2)
     patch = g.like([*x.shape[:axis], size, *x.shape[axis + 1 :]])
-    return f"{x}.slice_scatter({patch}, {axis}, {g.pick(f'0, {size}', 'step=2')})"
+    # On a view that overlaps itself, as from unfold, PyTorch would write to every alias.
+    return f"{x}.contiguous().slice_scatter({patch}, {axis}, {g.pick(f'0, {size}', 'step=2')})"
 
 
 @step(1, ranks=SHAPED)
