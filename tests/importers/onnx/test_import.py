@@ -83,6 +83,15 @@ def test_a_dynamic_axis_takes_its_size_from_the_example(tmp_path):
         tosaic.compile(path, target=FLOAT)
 
 
+def test_a_sequence_may_hold_an_empty_part(tmp_path):
+    text = """<ir_version: 10, opset_import: ["" : 20]> g (float[1, 4] x) => (float[1, 4] y)
+        <int64[2] sizes = {1, 0}, int64 first = {0}>
+        { parts = SplitToSequence(x, sizes)  part = SequenceAt(parts, first)  y = Neg(part) }"""
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "model.onnx")
+    program = tosaic.compile(path, target=FLOAT)
+    assert torch.equal(program.run(x := torch.randn(1, 4)), -x)
+
+
 def saved(path, node, *weights):
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [2, 2]) for name in "xy")
     path.parent.mkdir(exist_ok=True)

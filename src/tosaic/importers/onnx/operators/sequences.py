@@ -22,7 +22,7 @@ def _made(y: Node, *sources: Value) -> Value:
 def split(x: Value, *, axis: int, keepdims: int, split: int | list[int] | None = None) -> _Sequence:
     size = x.shape[axis := axis_of(x.node, axis)]
     if isinstance(split, list):
-        require(min(split) > 0 and sum(split) == size, "the parts do not add up")
+        require(min(split) >= 0 and sum(split) == size, "the parts do not add up")
         parts = movement.split_with_sizes(x.node, split, axis)
     else:
         check_operators(size // (split or 1))
