@@ -106,6 +106,17 @@ def test_loudness_that_varies_by_40_db(name, target, tmp_path):
     assert again.tosa == program.tosa
 
 
+@pytest.mark.parametrize("function", [F.gelu, F.silu])
+def test_an_outlier_does_not_straighten_an_activation_for_all_other_values(function):
+    def draw():
+        return (torch.randn(4, 64).index_fill(0, torch.tensor(0), 300.0),)
+
+    program, _ = trial(function, draw, precision="int16", target=U85)
+    (x,) = draw()
+    # One step is 0.02, and a table's knots are 2.3 apart.
+    assert (program.run(x) - function(x))[1:].abs().max() < 0.04
+
+
 def test_an_input_that_8_bits_would_ruin_gets_16_unless_it_is_pinned():
     def draw():
         return (10 ** (3 * torch.rand(32) - 1),)

@@ -34,6 +34,8 @@ _ZOOM = 16
 """A second 16-bit table covers this fraction of the range, around 0, as finely as the first."""
 _TOLERANCE = 64
 """The interpolation error, in steps of 16 bits, that makes the second table worth its cycles."""
+_LEAST_TOLERANCE, _MOST_BEND = 2, 0.02
+"""In steps, and as a share of the rise between knots. A softmax's exponential has 0.5%."""
 
 
 @dataclass(frozen=True)
@@ -115,11 +117,10 @@ class Table(Pointwise):
         x = convert(x, _at_16_bits(x.type))
         entries = _gentle(self._entries(x.type, fine_out, knots))
         result = _interpolate(x, entries, fine_out)
-        # Near a pole, as in 1/x of a variance that varies widely, straight lines are too coarse.
         near = knots // _ZOOM
         straight = tosa.Table().evaluate(near.short(), entries) / 128
         shortfall = (self._entries(x.type, fine_out, near) - straight).round().clamp(-32767, 32767)
-        if shortfall.abs().max() > _TOLERANCE * (1 if out.dtype is DType.INT16 else 8):
+        if _too_coarse(shortfall.abs().max().item(), straight, out):
             zoomed = convert(x, TensorType((), DType.INT16, Quant(x.type.scale / _ZOOM)))
             correction = _interpolate(zoomed, _gentle(shortfall.int()), fine_out)
             result = aligned(b, result, correction, "ADD")
@@ -134,6 +135,18 @@ class Table(Pointwise):
             nearest = (torch.arange(len(values))[:, None] - defined).abs().argmin(1)
             values = values[defined[nearest]]
         return out.encode(values.nan_to_num(0.0)).int()
+
+
+def _too_coarse(error: float, straight: Tensor, out: TensorType) -> bool:
+    """Whether straight lines miss a bend near zero, where most values lie.
+
+    That is at a pole, as in 1/x of a variance that varies widely, or where outliers have so
+    widened the range that all of a GELU's bend falls between two knots.
+    """
+    if out.dtype is not DType.INT16:
+        return error > 8 * _TOLERANCE
+    rise = _ZOOM * straight.diff().abs().max().item()
+    return error > min(_TOLERANCE, max(_LEAST_TOLERANCE, _MOST_BEND * rise))
 
 
 def _at_16_bits(x: TensorType) -> TensorType:
