@@ -191,3 +191,14 @@ def test_a_dict_sample_is_matched_only_where_that_is_clear():
     assert tosaic.compile(model, (x,), calibration=[{"label": torch.tensor([3]), "signal": x}])
     with pytest.raises(tosaic.InvalidInput, match="not clear which"):
         tosaic.compile(model, (x,), calibration=[{"mask": (x > 0).float(), "signal": x}])
+
+
+def test_a_silu_of_many_channels_keeps_its_dip():
+    """Some channels never go below zero, and their lowest values are in the tail too."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(8, 96, 1), nn.SiLU()).eval().requires_grad_(False)
+    model[0].weight *= torch.logspace(-1, 1, 96)[:, None, None, None]
+    samples = [torch.randn(1, 8, 112, 112) for _ in range(17)]
+    x, options = samples.pop(), {"overrides": {"*": "int8"}, "verify": False}
+    program = tosaic.compile(model, (x,), calibration=samples, **options)
+    assert program.run(x).min() < -0.2  # A SiLU falls to −0.28.

@@ -22,6 +22,8 @@ _TAIL = 12
 """How many of the largest values show how fast a tail falls away."""
 _MOST_CLIPPED = (5e-4, 5e-3)
 """The share of the values on each side: of most tensors, and of those that only tables read."""
+_HIGH_STEP = 0.5
+"""No smooth table crosses this share of its results within one 8-bit step."""
 _STEP_RATIO = 20
 _LEAST_KEPT = 0.7
 """A table whose mean squared gradient is this many times its squared mean has a step in it.
@@ -111,6 +113,9 @@ class Ranges:
             ) / step
             sharpness = gradients.square().mean().nan_to_num(0, 0).item()
             jumps = sharpness > _STEP_RATIO * gradients.abs().mean().item() ** 2
+            # Many values on the step itself, such as a padding's zeros, raise the mean too.
+            low, high = read(observer.subsample).aminmax()
+            jumps |= bool(gradients.abs().max() * step > _HIGH_STEP * (high - low) > 0)
         else:
             sharpness, jumps = 1.0, False
         # With few rows, a longer tail would pass from the largest channel to the next, and the gap
@@ -124,6 +129,9 @@ class Ranges:
             errors = _clipping(results) + rounding * sharpness * widths.square()
             best = int(errors.nan_to_num(math.inf).argmin())
             end = top[best].item()
+            if tables:  # A tail holds a few values of each channel, so it hides how many lie past.
+                some = sign * (observer.subsample - centre)
+                end = max(end, some.quantile(max(1 - depth / count, 0)).item())
             if jumps:
                 end = max(end, _LEAST_KEPT * top[0].item())
             if best < _TAIL:
