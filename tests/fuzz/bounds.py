@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tosaic import ops
 from tosaic.ir import DType, Quant, TensorType
+from tosaic.ops.peaks import LogPeak, OverPeak
 from tosaic.ops.port_types import Convert
 from tosaic.targets.ethos_u import limits
 
@@ -135,7 +136,7 @@ def _meaning(op, operands, node):
             y = Interval(y.low.mT, y.high.mT) if op.transposed else y
             terms = _corners(lambda a, b: a[..., None] * b[:, None], x, y)
             return Interval(*(end.sum(2) * op.gain for end in terms))
-        case ops.Add() | ops.Mul() | ops.Pow() | ops.Quotient():
+        case ops.Add() | ops.Mul() | ops.Pow() | ops.Quotient() | OverPeak():
             return _corners(op.evaluate, x, y)
         case ops.Sum():
             return Interval.of(*map(op.evaluate, x))
@@ -161,7 +162,8 @@ def _meaning(op, operands, node):
             unsure = (y.low != y.high)[..., None]
             rows = Interval(*(op.evaluate(end, first) for end in x))
             return rows.where(unsure, x.low.amin(1, True), x.high.amax(1, True))
-    assert op.preserves_scale or isinstance(op, Convert), f"{node} needs a rule for its bounds"
+    rises = op.preserves_scale or isinstance(op, Convert | LogPeak)
+    assert rises, f"{node} needs a rule for its bounds"
     return Interval.of(*(op.evaluate(*ends) for ends in zip(*operands, strict=True)))
 
 
@@ -231,6 +233,10 @@ def _lowered(node, operands):
         return Interval(
             *(end + (types[0].zero_point - node.type.zero_point) * node.type.scale for end in x)
         )
+    if isinstance(op, OverPeak | LogPeak):  # The peak gets a step more, and a table reads it.
+        peak = Interval(operands[-1].low, operands[-1].high + types[-1].scale)
+        result = _meaning(op, [*operands[:-1], peak], node)
+        return result.widened(2**-10 * (1 + result.size))
     result = _meaning(op, operands, node)
     if node.dtype is DType.INT32 or isinstance(op, ops.Compare):
         return result

@@ -94,6 +94,8 @@ MISCOMPILATIONS = {
     "narrowing a tiled tensor": (U55, rescale(tosa.Tile((1, 2, 1))(given(I32, 8, 1, 4)), I8, 0.3)),
     "reducing a concatenated column": (U85, tosa.Reduce("REDUCE_MAX", 3)(tosa.Reshape((1, 16, 1, 4))(tosa.Concat(1)(given(I8, 1, 8, 4, 1), given(I8, 1, 8, 4, 1))))),
     "a slice, joined and transposed for a product": (U55, *joined_and_multiplied()),
+    "summing a widened slice": (U85, tosa.Reduce("REDUCE_SUM", 3)(rescale(tosa.Slice((0, 0, 3, 0), (1, 9, 1, 4))(given(I8, 1, 9, 4, 4)), I32, 1))),
+    "widening between concatenations": (U85, tosa.Concat(3)(given(I32, 1, 1, 7, 1), rescale(tosa.Concat(2)(given(I8, 1, 1, 4, 9), given(I8, 1, 1, 3, 9)), I32, 1))),
     "two 16-bit tables in a chain": (U85, chained_tables()),
     "padding a batch of slices": (U85, convolve(second_half(given(I8, 2, 6, 4, 8), 1), (3, 3), (1, 1, 1, 1))),
     "broadcasting what another user reshapes": (U55, *broadcast_and_reshaped()),

@@ -102,14 +102,18 @@ def _widen_by_product(fusion: _Fusion, old: Node, node: Node) -> Node:
     """A RESCALE that widens goes into a multiplication by 1, unless its user takes it.
 
     Left alone, one without a zero point may join its source, and be clamped to the narrow type
-    after it has scaled. And on Ethos-U55, one to 32 bits forgets the slice that it reads.
+    after it has scaled. One between two concatenations is written to the wrong place. And on
+    Ethos-U55, one to 32 bits forgets the slice that it reads.
     """
     op = node.op
     if not isinstance(op, tosa.Rescale) or not _widens(old) or fusion.joins_user(old):
         return node
     (x,), unit = node.inputs, _factor(node) == 1
     clamped = not (op.input_zp or unit or op.input_unsigned)
-    if not (clamped or (op.dtype is DType.INT32 and limits.has_u55_commands(fusion.npu))):
+    joins = any(isinstance(user.op, tosa.Concat) for user in fusion.users(old))
+    misplaced = joins and isinstance(_source(old.inputs[0]).op, tosa.Concat)
+    forgets = op.dtype is DType.INT32 and limits.has_u55_commands(fusion.npu)
+    if not (clamped or misplaced or forgets):
         return node
     if x.value is not None:
         return constant(op.evaluate(x.value), op.dtype)
@@ -217,11 +221,12 @@ def _rescale_once(fusion: _Fusion, old: Node, node: Node) -> Node:
 
 def _copy_slices(fusion: _Fusion, old: Node, node: Node) -> Node:
     """Vela hands a slice to its user, even across a reshape that only adds leading ones."""
+    user = (_widens(old) and fusion.joins_user(old) and fusion.only_user(old)) or node
 
     def operand(x: Node) -> Node:
         part = _source(x)
         handed = isinstance(part.op, tosa.Slice) and differ_by_leading_ones(part, x)
-        misread = handed and _misreads(node, part, x, fusion.npu)
+        misread = handed and _misreads(user, part, x, fusion.npu)
         return reshaped(copied(part), x.shape) if misread else x
 
     return node.reading(map(operand, node.inputs))
@@ -233,6 +238,12 @@ def _misreads(user: Node, part: Node, x: Node, npu: EthosU) -> bool:
         return False
     if isinstance(op, _Reducing):  # Vela reshapes these, and then forgets the slice.
         return part.shape != part.inputs[0].shape or part.rank != x.rank
+    if isinstance(op, tosa.Elementwise | tosa.Mul) and not limits.has_u55_commands(npu):
+        chained = any(
+            isinstance(_before_rescales(y).op, tosa.Elementwise | tosa.Mul) for y in user.inputs
+        )
+        if chained and x.shape[-1] < user.shape[-1]:  # In a chain, across the channels.
+            return True
     if isinstance(op, tosa.MatMul) and limits.has_u55_commands(npu):  # It takes whole matrices.
         return part.shape[-2:] != part.inputs[0].shape[-2:] or part.rank > 4
     if part.rank != x.rank and max(part.rank, x.rank) > 4:  # It is split along the wrong axes.
@@ -264,6 +275,10 @@ def _kept(graph: Graph, y: Node) -> Node:
 
 def _source(x: Node) -> Node:
     return _source(x.inputs[0]) if isinstance(x.op, tosa.Reshape) else x
+
+
+def _before_rescales(x: Node) -> Node:
+    return _before_rescales(x.inputs[0]) if isinstance(x.op, tosa.Rescale | tosa.Reshape) else x
 
 
 def _widens(x: Node) -> bool:
