@@ -234,7 +234,7 @@ def test_flags_reach_the_compiler(cli, monkeypatch):
         " --precision int16 --override head.*=int8 --override Linear=int4 --layout channels_last"
         " --effort max --optimize size --sram 1MiB --flash 2MiB --min-sqnr-db 30 --recipe r.json"
         " --fallback cpu --split-outputs --dram 4MiB --latency 20ms --no-verify --dump stages"
-        " --weight-bits 5.5 --on-cpu decoder --capacity 50 --prefetch"
+        " --weight-bits 5.5 --on-cpu decoder --capacity 50 --prefetch --unroll"
     )
     assert calls == [
         {
@@ -260,6 +260,7 @@ def test_flags_reach_the_compiler(cli, monkeypatch):
             "on_cpu": ["decoder"],
             "capacity": 50,
             "prefetch": True,
+            "unroll": True,
         }
     ]
     assert report == json.loads(Path("out/report.json").read_text())
