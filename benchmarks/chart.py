@@ -6,8 +6,8 @@ from math import ceil, log2
 
 Distances = dict[tuple[str, str], float]  # By case and NPU.
 
-COLOURS = ["#0072b2", "#56b4e9", "#d55e00", "#7f7f7f"]  # Distinct to colour-blind readers.
-LEFT, TOP, PANEL, GAP, ROW, BOTTOM = 130, 96, 330, 36, 32, 52
+COLOURS = ["#0072b2", "#d55e00", "#7f7f7f"]  # Distinct to colour-blind readers.
+LEFT, TOP, PANEL, GAP, ROW, BOTTOM = 130, 96, 240, 30, 32, 52
 
 
 def text(x: float, y: float, words: str, anchor: str = "middle", weight: str = "normal") -> str:

@@ -24,12 +24,13 @@ INSTALLS = {
 class Compiler:
     title: str
     tool: str  # Names both its environment and its module in `benchmarks.compilers`.
-    options: dict[str, str] = field(default_factory=dict)
+    options: dict[str, str | int] = field(default_factory=dict)
 
 
 COMPILERS = {
     "tosaic": Compiler("tosaic", "tosaic"),
     "tosaic-max": Compiler("tosaic, max", "tosaic", {"effort": "max"}),
+    "tosaic-8bit": Compiler("tosaic, 8-bit weights", "tosaic", {"weight_bits": 8}),
     "executorch": Compiler("ExecuTorch", "executorch"),
     "tflite": Compiler("TFLite route", "tflite"),
 }

@@ -29,7 +29,7 @@ def cpu_seconds() -> float:
 def sqnr_db(case: Case, compiled: Compiled) -> float:
     """The float model's signal over the compiled model's error, on unseen samples."""
     signal = noise = torch.zeros((), dtype=torch.float64)
-    for sample in case.unseen:
+    for sample in case.test_samples():
         expected = case.model(sample)
         stored = compiled.run(compiled.input.encode(sample))
         signal = signal + expected.square().sum()
@@ -76,7 +76,7 @@ def main(folder: Path, name: str, cases: list[str]) -> None:
         for system in SYSTEMS:
             row = {
                 "case": model,
-                "target": system.npu,
+                "target": system.name,
                 "limit_cycles": system.limit(case.macs(), case.weight_bytes()),
                 **measure(build, case, system),
             }

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from math import ceil
 
 import skimage.data
 import timm
@@ -14,7 +15,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision.transforms import v2
 
 CALIBRATION_SAMPLES = 16
-UNSEEN_SAMPLES = 2
+UNSEEN_SAMPLES = 64
+TEST_VALUES = 2048
+"""Accuracy is measured on so many output values, or else on all the unseen samples."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,10 @@ class Case:
     model: nn.Module
     calibration: list[Tensor]
     unseen: list[Tensor]
+
+    def test_samples(self) -> list[Tensor]:
+        """The reference model is slow, so a model with many outputs is tested on few samples."""
+        return self.unseen[: max(2, ceil(TEST_VALUES / self.model(self.unseen[0]).numel()))]
 
     def macs(self) -> int:
         """Multiply-accumulates in the float model's convolutions and matrix products."""
@@ -126,8 +133,8 @@ def from_torchvision(name: str) -> Case:
     return settled(torchvision.models.get_model(name), photographs(224))
 
 
-def pretrained_resnet18() -> Case:
-    return as_is(timm.create_model("resnet18.a1_in1k", pretrained=True), photographs(224))
+def trained(name: str) -> Case:
+    return as_is(timm.create_model(name, pretrained=True), photographs(224))
 
 
 def small_vit() -> Case:
@@ -139,9 +146,9 @@ MODELS: dict[str, Callable[[], Case]] = {
     "keyword_cnn": lambda: settled(keyword_cnn(), noise(1, 64, 40)),
     "denoiser": lambda: as_is(denoiser(), photographs(96)),
     "squeezenet1_1": lambda: from_torchvision("squeezenet1_1"),
-    "mobilenet_v2": lambda: from_torchvision("mobilenet_v2"),
-    "efficientnet_b0": lambda: from_torchvision("efficientnet_b0"),
-    "resnet18": pretrained_resnet18,
+    "mobilenet_v2": lambda: trained("mobilenetv2_100.ra_in1k"),
+    "efficientnet_b0": lambda: trained("efficientnet_b0.ra_in1k"),
+    "resnet18": lambda: trained("resnet18.a1_in1k"),
     "ecg_cnn": lambda: settled(ecg_cnn(), noise(1, 1024)),
     "activity_lstm": lambda: as_is(ActivityLstm(), noise(12, 9)),
     "small_vit": small_vit,

@@ -1,9 +1,9 @@
 """Writes the tables and the chart of docs/benchmarks.md from the result files."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from statistics import fmean, geometric_mean
+from statistics import fmean, geometric_mean, median
 
 from benchmarks import chart, results
 from benchmarks.environments import COMPILERS
@@ -18,33 +18,29 @@ RATIOS = {
     "Constants": "constant_bytes",
     "Compile time": "compile_cpu_seconds",
 }
+COMPARISON = ["Whole", *RATIOS, "Cycles, worst case", "SQNR, mean", "SQNR, median"]
 GENERATED = re.compile(r"(<!-- table: (?P<name>[\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def write(folder: Path, page: Path) -> None:
     """Fill each `<!-- table: NAME -->` block of `page`, and draw the chart beside it."""
     suite = read(folder)
+    routes = {name: rows for name, rows in suite.items() if name == COMPILERS[name].tool}
     tables = {
         "summary": summary(suite),
-        "cycles": by_case(suite, lambda r: f"{r['cycles']:,} ({distance(r):.1f}×)"),
-        "memory": by_case(
-            suite, lambda r: f"{r['sram_bytes'] / 1024:,.0f} / {r['constant_bytes'] / 1024:,.0f}"
-        ),
-        "accuracy": by_case(suite, lambda r: f"{r['sqnr_db']:.1f}"),
-        "compile-time": by_case(suite, lambda r: f"{r['compile_cpu_seconds']:.1f}"),
+        "systems": by_system(suite),
+        "cases": by_case(routes),
         "scaling": scaling(results.read(folder, "scaling")),
         "pretrained": pretrained(results.read(folder, "pretrained")),
-        "acceptance": summary(read(folder / "acceptance")),
-        "acceptance-contiguous": summary(read(folder / "acceptance" / "contiguous")),
     }
     text = page.read_text(encoding="utf-8")
     text = GENERATED.sub(lambda block: block[1] + tables[block["name"]] + block[3], text)
     page.write_text(text, encoding="utf-8")
     distances = {
         COMPILERS[name].title: {key: distance(row) for key, row in rows.items() if whole(row)}
-        for name, rows in suite.items()
+        for name, rows in routes.items()
     }
-    drawing = chart.draw(cases(suite), [system.npu for system in SYSTEMS], distances)
+    drawing = chart.draw(cases(suite), [system.name for system in SYSTEMS], distances)
     page.with_suffix(".svg").write_text(drawing, encoding="utf-8")
 
 
@@ -70,39 +66,48 @@ def table(header: list[str], rows: Iterable[list[str]], labels: int) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in [header, rule, *rows])
 
 
-def by_case(suite: Suite, figure: Callable[[Row], str]) -> str:
+def by_case(suite: Suite) -> str:
     def cell(row: Row | None) -> str:
-        if row is None:
-            return "not measured"
-        return figure(row) if whole(row) else str(row["status"])
+        if row is None or not whole(row):
+            return str(row["status"]) if row else "not measured"
+        kib = (f"{row[key] / 1024:,.0f}" for key in ("sram_bytes", "constant_bytes"))
+        return " · ".join([f"{row['cycles']:,}", *kib, f"{row['sqnr_db']:.1f}"])
 
-    keys = [(case, system.npu) for system in SYSTEMS for case in cases(suite)]
-    header = ["Model", "NPU", *(COMPILERS[name].title for name in suite)]
+    keys = [(case, system.name) for system in SYSTEMS for case in cases(suite)]
+    header = ["Model", "System", *(COMPILERS[name].title for name in suite)]
     lines = [[*key, *(cell(rows.get(key)) for rows in suite.values())] for key in keys]
     return table(header, lines, labels=2)
 
 
+def against(rows: Rows, baseline: Rows) -> list[str]:
+    """The cells of `COMPARISON`, over the cases that both compile whole."""
+    pairs = [(row, baseline[key]) for key, row in rows.items() if key in baseline]
+    pairs = [pair for pair in pairs if all(map(whole, pair))]
+    ratios = [[ours[key] / theirs[key] for ours, theirs in pairs] for key in RATIOS.values()]
+    gains = [ours["sqnr_db"] - theirs["sqnr_db"] for ours, theirs in pairs]
+    return [
+        f"{sum(map(whole, rows.values()))} of {len(rows)}",
+        *(f"{geometric_mean(column):.2f}×" for column in ratios),
+        f"{max(ratios[0]):.2f}×",
+        *(f"{average(gains):+.1f} dB" for average in (fmean, median)),
+    ]
+
+
 def summary(suite: Suite) -> str:
-    """Each compiler against ExecuTorch, over the cases that both compile whole."""
-    baseline = {key: row for key, row in suite["executorch"].items() if whole(row)}
+    lines = [
+        [COMPILERS[name].title, *against(rows, suite["executorch"])]
+        for name, rows in suite.items()
+        if rows
+    ]
+    return table(["Compiler", *COMPARISON], lines, labels=1)
+
+
+def by_system(suite: Suite) -> str:
     lines = []
-    for name, rows in suite.items():
-        pairs = [
-            (row, baseline[key]) for key, row in rows.items() if key in baseline and whole(row)
-        ]
-        if not pairs:
-            continue
-        ratios = [[ours[key] / theirs[key] for ours, theirs in pairs] for key in RATIOS.values()]
-        lines.append(
-            [
-                COMPILERS[name].title,
-                f"{sum(map(whole, rows.values()))} of {len(rows)}",
-                *(f"{geometric_mean(column):.2f}×" for column in ratios),
-                f"{max(ours['cycles'] / theirs['cycles'] for ours, theirs in pairs):.2f}×",
-                f"{fmean(ours['sqnr_db'] - theirs['sqnr_db'] for ours, theirs in pairs):+.1f} dB",
-            ]
-        )
-    return table(["Compiler", "Whole", *RATIOS, "Cycles, worst case", "SQNR"], lines, labels=1)
+    for system in SYSTEMS:
+        rows = {key: row for key, row in suite["tosaic"].items() if key[1] == system.name}
+        lines.append([system.name, *against(rows, suite["executorch"])])
+    return table(["System", *COMPARISON], lines, labels=1)
 
 
 def scaling(rows: Rows) -> str:

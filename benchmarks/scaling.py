@@ -34,7 +34,7 @@ def recurrence(steps: int) -> Case:
 def seconds_outside_vela(case: Case, system: System) -> float:
     with tempfile.TemporaryDirectory() as folder:
         start = time.process_time()  # Leaves out child processes, and Vela is one.
-        build(case, system, Path(folder))
+        build(case, system, Path(folder), unroll=True)  # A repeated chunk would not grow.
         return round(time.process_time() - start, 2)
 
 
@@ -53,9 +53,9 @@ def main(folder: Path) -> None:
     torch.manual_seed(0)
     warm_up(build)
     for name, make in {"convolution layers": convolutions, "LSTM steps": recurrence}.items():
-        for system in SYSTEMS:
+        for system in SYSTEMS[:2]:
             seconds = mean_seconds(*map(make, SIZES), system)
-            row = {"case": name, "target": system.npu, "sizes": SIZES, "cpu_seconds": seconds}
+            row = {"case": name, "target": system.name, "sizes": SIZES, "cpu_seconds": seconds}
             results.record(folder, "scaling", row)
             print(*(f"{key}={value}" for key, value in row.items()), flush=True)
 

@@ -1,31 +1,52 @@
 """The NPU systems that every compiler is measured on, and Vela's estimates for them."""
 
+import configparser
 import csv
 import subprocess
 import sys
 from dataclasses import dataclass
+from importlib.resources import files
 from pathlib import Path
+
+PRESETS = Path(__file__).parents[1] / "src" / "tosaic" / "targets" / "boards"
 
 
 @dataclass(frozen=True)
 class System:
-    """An NPU with one of the memory systems in Vela's own `Arm/vela.ini`."""
+    """An NPU with one of the memory systems of Vela's `Arm/vela.ini`, or of a board's preset."""
 
     npu: str
     system_config: str
     memory_mode: str
     macs_per_cycle: int
-    weight_bytes_per_cycle: int  # The peak of the bus that the weights arrive on.
+    weight_bytes_per_cycle: float  # The peak of the bus that the weights arrive on.
+    board: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.board or self.npu
+
+    def write_config(self, folder: Path) -> Path:
+        """Vela's configuration. A board's budgets and ports are left out, as no peer has them."""
+        config = configparser.ConfigParser()
+        config.optionxform = str  # Vela minds the case of keys.
+        config.read_string((files("ethosu") / "config_files" / "Arm" / "vela.ini").read_text())
+        if self.board:
+            config.read(PRESETS / f"{self.board}.ini", encoding="utf-8")
+            config.remove_section("Board")
+        with (path := folder / "system.ini").open("w") as file:
+            config.write(file, space_around_delimiters=False)
+        return path
 
     def limit(self, macs: int, weight_bytes: int) -> int:
         """The cycles taken if the MAC array, or the weights' bus, never waits."""
-        return max(macs // self.macs_per_cycle, weight_bytes // self.weight_bytes_per_cycle)
+        return max(macs // self.macs_per_cycle, int(weight_bytes / self.weight_bytes_per_cycle))
 
     def run_vela(self, model: Path, output_format: str) -> dict[str, int]:
         """Compile `model` with Vela's defaults, into its own folder, and return the estimates."""
         options = {
             "accelerator-config": self.npu,
-            "config": "Arm/vela.ini",
+            "config": self.write_config(model.parent),
             "system-config": self.system_config,
             "memory-mode": self.memory_mode,
             "output-format": output_format,
@@ -49,4 +70,6 @@ class System:
 SYSTEMS = (
     System("ethos-u55-128", "Ethos_U55_High_End_Embedded", "Shared_Sram", 128, 1),
     System("ethos-u85-256", "Ethos_U85_SYS_DRAM_Mid", "Dedicated_Sram_384KB", 256, 12),
+    System("ethos-u55-64", "Himax_WE2", "Shared_Sram", 64, 0.125, "himax-we2"),
+    System("ethos-u85-256", "Ethos_U85_SRAM_MRAM", "Shared_Sram", 256, 1.936, "alif-e8"),
 )

@@ -21,7 +21,10 @@ WHOLE = [QUANTIZE, DELEGATE, "getitem", DEQUANTIZE]
 
 
 def build(case: Case, system: System, folder: Path) -> TosaFile:
-    spec = EthosUCompileSpec(system.npu, system.system_config, system.memory_mode)
+    config = str(system.write_config(folder))
+    spec = EthosUCompileSpec(
+        system.npu, system.system_config, system.memory_mode, config_ini=config
+    )
     spec.dump_intermediate_artifacts_to(str(folder))
     quantizer = EthosUQuantizer(spec)
     quantizer.set_global(get_symmetric_quantization_config())

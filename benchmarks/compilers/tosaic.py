@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import tosaic
 from benchmarks.compilers import Port
@@ -11,11 +11,12 @@ from benchmarks.models import Case
 from benchmarks.systems import System
 
 
-def build(
-    case: Case, system: System, folder: Path, effort: Literal["default", "max"] = "default"
-) -> TosaFile:
+def build(case: Case, system: System, folder: Path, **options: Any) -> TosaFile:
     target = tosaic.EthosU(
-        system.npu, system_config=system.system_config, memory_mode=system.memory_mode
+        system.npu,
+        system_config=system.system_config,
+        memory_mode=system.memory_mode,
+        config=system.write_config(folder),
     )
     tosaic.compile(
         case.model,
@@ -23,8 +24,8 @@ def build(
         target=target,
         calibration=case.calibration,
         layout="channels_last",
-        effort=effort,
-    ).save(folder)
+        **options,
+    ).save(folder := folder / "saved")
     manifest = json.loads((folder / "manifest.json").read_text())
     source, result = (
         Port(tuple(port["permutation"]), port["scale"], port["zero_point"])
