@@ -106,7 +106,7 @@ class Ranges:
         count, tables = observer.rows * observer.depth, self._only_tables(node)
         rounding = count / (12 * 255**2) / _CLIP_COST
         read: Callable[[Tensor], Tensor] = torch.clone
-        if len(tables) == 1 and tables[0] not in self._channels.classes:
+        if curved := len(tables) == 1 and tables[0] not in self._channels.classes:
             read, step = tables[0].op.evaluate, width / 255 + 1e-30
             gradients = (
                 read(observer.subsample + step / 2) - read(observer.subsample - step / 2)
@@ -129,7 +129,7 @@ class Ranges:
             errors = _clipping(results) + rounding * sharpness * widths.square()
             best = int(errors.nan_to_num(math.inf).argmin())
             end = top[best].item()
-            if tables:  # A tail holds a few values of each channel, so it hides how many lie past.
+            if curved:  # A tail holds a few values of each channel, so it hides how many lie past.
                 some = sign * (observer.subsample - centre)
                 end = max(end, some.quantile(max(1 - depth / count, 0)).item())
             if jumps:
