@@ -74,15 +74,14 @@ def _at_peaks(values: Node, windows: Node) -> Node:
     def as_image(x: Node) -> Node:
         return ops.move_axis(ops.reshape(x, shape), -1, 1)
 
-    def is_peak(image: Node, lines: Node) -> Node:
-        peaks = as_rows(ops.max_pool(image, pools), width)
-        return exact(ops.cast(ops.greater_equal(lines, peaks), DType.FLOAT32))
+    def is_peak(x: Node) -> Node:
+        peaks = as_rows(ops.max_pool(x, pools), width)
+        return exact(ops.cast(ops.greater_equal(as_rows(x), peaks), DType.FLOAT32))
 
     order = torch.arange(taps, 0, -1).reshape(1, height, width, 1)
     priority = constant(order.repeat(1, 1, columns, channels).flatten(2)[None])
     image = ops.reshape(windows, (batch, channels, *shape[1:3]))
-    ranks = exact(ops.mul(is_peak(image, as_rows(image)), priority))
-    first = is_peak(as_image(ranks), ranks)
+    first = is_peak(as_image(exact(ops.mul(is_peak(image), priority))))
     return as_image(ops.mul(first, as_rows(values, width)))
 
 
