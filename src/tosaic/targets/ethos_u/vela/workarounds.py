@@ -5,6 +5,7 @@ Every rewrite keeps the bits, and leaves alone whatever Vela fuses or hands on c
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from types import UnionType
 
 from tosaic import tosa
 from tosaic.ir import DType, Graph, Node, constant, derived_from, rebuild
@@ -47,6 +48,9 @@ class _Fusion:
         """Vela removes reshapes before it fuses."""
         for user in self._users[x]:
             yield from self.users(user) if isinstance(user.op, tosa.Reshape) else [user]
+
+    def feeds(self, x: Node, kind: type | UnionType) -> bool:
+        return any(isinstance(user.op, kind) for user in self.users(x))
 
     def only_user(self, x: Node) -> Node | None:
         if len(users := self._users[x]) != 1 or x in self._outputs:
@@ -110,7 +114,7 @@ def _widen_by_product(fusion: _Fusion, old: Node, node: Node) -> Node:
         return node
     (x,), unit = node.inputs, _factor(node) == 1
     clamped = not (op.input_zp or unit or op.input_unsigned)
-    joins = any(isinstance(user.op, tosa.Concat) for user in fusion.users(old))
+    joins = fusion.feeds(old, tosa.Concat)
     misplaced = joins and isinstance(_source(old.inputs[0]).op, tosa.Concat)
     forgets = op.dtype is DType.INT32 and limits.has_u55_commands(fusion.npu)
     if not (clamped or misplaced or forgets):
@@ -132,7 +136,7 @@ def _scale_whole_tensors(fusion: _Fusion, old: Node, node: Node) -> Node:
         return node
     if isinstance(_source(old.inputs[0]).op, _InParts):
         node = node.reading([copied(node.inputs[0])])
-    return copied(node) if any(isinstance(r.op, _InParts) for r in fusion.users(old)) else node
+    return copied(node) if fusion.feeds(old, _InParts) else node
 
 
 def _broadcast_a_copy(fusion: _Fusion, old: Node, node: Node) -> Node:
@@ -157,7 +161,7 @@ def _transpose_a_whole_matrix(fusion: _Fusion, old: Node, node: Node) -> Node:
         return node
     part = _source(old.inputs[0])
     shared = isinstance(part.op, tosa.Slice) and not fusion.only_user(part)
-    multiplied = any(isinstance(user.op, tosa.MatMul) for user in fusion.users(old))
+    multiplied = fusion.feeds(old, tosa.MatMul)
     return node.reading([copied(node.inputs[0])]) if shared and multiplied else node
 
 
@@ -197,7 +201,7 @@ def _reduce_into_a_whole_tensor(fusion: _Fusion, old: Node, node: Node) -> Node:
     """
     source = _source(old.inputs[0]) if isinstance(old.op, tosa.Rescale) else old
     multiplies = isinstance(source.op, tosa.MatMul) and limits.has_u55_commands(fusion.npu)
-    joins = any(isinstance(user.op, tosa.Concat) for user in fusion.users(old))
+    joins = fusion.feeds(old, tosa.Concat)
     return copied(node) if joins and (multiplies or isinstance(old.op, _Reducing)) else node
 
 
