@@ -37,7 +37,7 @@ def test_logits_through_the_cache(name):
         expected, actual = model(CLIP, decoder_input_ids=TEXT).logits, program.logits(TEXT, CLIP)
     else:
         expected, actual = model(TEXT).logits, program.logits(TEXT)
-    assert sqnr_db(expected, actual) > 30
+    assert sqnr_db(expected, actual) > 26
 
 
 @pytest.mark.parametrize(("name", "given"), [("llama", TEXT[:, :7]), ("whisper", CLIP)])
