@@ -68,7 +68,7 @@ def clips(count, seed, frames=64):
 
 
 @cache
-def compiled(name, weight_bits=8):
+def compiled(name, weight_bits=8, **more):
     data = clips(6, 0) if name == "whisper" else texts(24, 0)
     options = {"context": CONTEXT, "prefill": 4, "weight_bits": weight_bits}
-    return tosaic.transformers.compile(stock(name), calibration=data.split(1), **options)
+    return tosaic.transformers.compile(stock(name), calibration=data.split(1), **options, **more)

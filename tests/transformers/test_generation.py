@@ -24,6 +24,7 @@ from tests.transformers.models import (
     texts,
     transformers,
 )
+from tosaic.program import plan_memory
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 TEXT, CLIP = texts(1, 5), clips(1, 7)
@@ -58,10 +59,21 @@ def test_methods_share_their_weights_and_a_prompt_costs_little(monkeypatch):
     assert sum(x.weight_bytes for x in layers) < 0.9 * stock("llama").num_parameters()
 
 
-def test_the_greedy_loop_in_c(tmp_path):
+@pytest.mark.parametrize("name", ["llama", "whisper"])
+def test_a_tied_embedding_is_stored_once(name, tmp_path):
+    program, clip = compiled(name, share_embedding=True), [CLIP] * (name == "whisper")
+    given = {"decoder_input_ids" if clip else "input_ids": TEXT}
+    assert sqnr_db(stock(name)(*clip, **given).logits, program.logits(TEXT, *clip)) > 26
+    program.save(tmp_path)
+    plan = plan_memory(tosaic.transformers.load(tmp_path).executable)
+    assert list(map(len, plan.borrowed)) == [VOCABULARY * DEPTH]
+
+
+@pytest.mark.parametrize("options", [{}, {"share_embedding": True}])
+def test_the_greedy_loop_in_c(options, tmp_path):
     if not shutil.which("gcc"):
         pytest.skip("needs gcc")
-    program, tokens = compiled("llama"), TEXT[0].int()
+    program, tokens = compiled("llama", **options), TEXT[0].int()
     program.export(tmp_path / "lm.c")
     _npu = RecordingNpu(library := build_with_driver(tmp_path), program)
     assert library.lm_generate(ctypes.c_void_p(tokens.data_ptr()), 7, 13) == 13
@@ -109,6 +121,8 @@ def test_transformers_own_static_cache_wrapper():
     [
         (lambda: compiled("llama").generate(TEXT, 5), "compiled for 16"),
         (lambda: compiled("llama").generate(TEXT[:, :4] + 999), "outside the model's vocabulary"),
+        (lambda: compiled("qwen2", share_embedding=True), "not tied"),
+        (lambda: compiled("llama", share_embedding=True, target="ethos-u55-128"), "Ethos-U85"),
         (lambda: compiled("whisper").logits(TEXT), "needs input_features"),
         (lambda: tosaic.transformers.compile(stock("llama"), calibration=[]), "empty"),
         (lambda: tosaic.transformers.compile(stock("gpt2"), calibration=[], context=9999), "limit"),

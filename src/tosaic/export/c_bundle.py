@@ -15,7 +15,7 @@ from tosaic.export import c_syntax
 from tosaic.export.deployment import needs_an_npu
 from tosaic.ports.noise import Noise, with_noise
 from tosaic.ports.port import Port
-from tosaic.program import Executable, plan_memory
+from tosaic.program import Executable, MemoryPlan, plan_memory
 from tosaic.program.memory import CACHE_LINE, slot_offsets, stored_bytes
 from tosaic.program.schedule import Action, Arena, Copy, CpuCall, NpuCall, Repeat
 from tosaic.program.signature import Signature
@@ -86,15 +86,19 @@ class _Golden(NamedTuple):
 class _Weights:
     """One array for the NPU's weights and, if they are large, for the CPU's tables too."""
 
-    def __init__(self, executable: Executable, routines: Iterable[Routine]) -> None:
+    def __init__(
+        self, executable: Executable, plan: MemoryPlan, routines: Iterable[Routine]
+    ) -> None:
         weights = dict.fromkeys(npu.weights for npu in executable.npu_programs())
-        tables = dict.fromkeys(x.content or b"" for each in routines for x in each.constants)
+        contents = (x.content or b"" for each in routines for x in each.constants)
+        tables = dict.fromkeys(x for x in contents if x not in plan.borrowed)
         if sum(map(len, tables)) <= _MOST_IN_SOURCE:
             tables = {}
         blocks = [x.ljust(aligned(len(x)), b"\0") for x in weights | tables]
         starts = accumulate(map(len, blocks), initial=0)
         self.offsets = dict(zip(weights | tables, starts, strict=False))
         self.tables = {content: self.offsets[content] for content in tables}
+        self.tables |= {x: self.offsets[each] + at for x, (each, at) in plan.borrowed.items()}
         self.data = b"".join(blocks)
 
 
@@ -121,7 +125,7 @@ def c_bundle(
         if isinstance(x, NpuCall)
     }
     routines = {f"{m.prefix}_step{x.step}": x.routine for m, x in calls if isinstance(x, CpuCall)}
-    weights = _Weights(executable, routines.values())
+    weights = _Weights(executable, plan, routines.values())
     places = {key: f"(const void *)({name}_weights + {at})" for key, at in weights.tables.items()}
     weights_file = f"{name}_weights.bin" if len(weights.data) > _MOST_IN_SOURCE else None
 

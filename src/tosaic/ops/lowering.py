@@ -62,6 +62,8 @@ class Lowering:
                 x, TensorType((), DType.INT8 if x.dtype is DType.BOOL else x.dtype, UNIT)
             )
         low, high = min(x.value.min().item(), 0.0), max(x.value.max().item(), 0.0)
+        if max(high, -low) == dtype.max and torch.equal(x.value, x.value.round()):
+            return convert(x, TensorType((), dtype, UNIT))  # It has been quantised already.
         if dtype is DType.INT8:
             scale = (high - low) / 255 or step
             return convert(x, TensorType((), dtype, Quant(scale, round(-low / scale) - 128)))

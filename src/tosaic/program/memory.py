@@ -5,7 +5,7 @@ firmware may lend the arena to another model between calls.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import accumulate
 from weakref import WeakKeyDictionary
@@ -23,6 +23,8 @@ from tosaic.targets.ethos_u.vela.compiler import NpuProgram
 
 CACHE_LINE = 32
 """Of Cortex-M55 and M85. The driver cleans and invalidates whole lines around each region."""
+_LEAST_BORROWED = 4096
+"""Each search reads all of the weights, which a smaller table is not worth."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class MemoryPlan:
     state_bytes: int
     constant_bytes: int
     """Command streams, weights, the CPU's tables, and state that does not start as one byte."""
+    borrowed: dict[bytes, tuple[bytes, int]]
+    """The CPU's tables that lie within the NPU's weights: which weights, and where."""
     arena_in_sram: bool
     clock_hz: float
     """The NPU's, which estimates take to be the CPU's too."""
@@ -67,16 +71,25 @@ def plan_memory(executable: Executable) -> MemoryPlan | None:
         weights = sum(map(len, {call.npu.weights for call in calls}))
         routines = (step.routine for step in steps if isinstance(step, CpuStep))
         tables = {(x.dtype, x.content): x.bytes for each in routines for x in each.constants}
+        borrowed = _borrowed({x for _, x in tables if x}, {call.npu.weights for call in calls})
+        own = sum(size for (_, content), size in tables.items() if content not in borrowed)
         initial = sum(stored_bytes(state) for state in executable.state if state.fill is None)
         _plans[executable] = MemoryPlan(
             arenas,
             aligned(max((call.npu.fast_scratch_bytes for call in calls), default=0), CACHE_LINE),
             state_bytes(executable.state),
-            streams + weights + sum(tables.values()) + initial,
+            streams + weights + own + initial,
+            borrowed,
             not target.dedicated_sram,
             target.clock_hz,
         )
     return _plans[executable]
+
+
+def _borrowed(tables: Set[bytes], weights: Set[bytes]) -> dict[bytes, tuple[bytes, int]]:
+    large = (table for table in tables if len(table) >= _LEAST_BORROWED)
+    found = ((table, each, each.find(table)) for table in large for each in weights)
+    return {table: (each, at) for table, each, at in found if at >= 0 and at == aligned(at)}
 
 
 def state_bytes(state: Sequence[State]) -> int:

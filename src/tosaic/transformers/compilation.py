@@ -15,8 +15,8 @@ from tosaic.importers.loading import import_model
 from tosaic.ir import Graph, rewrite_graph
 from tosaic.ops.host import Cpu, with_cpu
 from tosaic.progress import shown
-from tosaic.targets import Target
-from tosaic.transformers import calls
+from tosaic.targets import Target, resolve_target
+from tosaic.transformers import calls, tying
 from tosaic.transformers.decoding import DECODE, ENCODE, PREFILL, Generation, LanguageModel
 from tosaic.transformers.entry_points import SCORE, with_entry_points
 from tosaic.transformers.grouped_heads import multiply_by_shared_heads
@@ -39,6 +39,7 @@ def compile(
     context: int = 128,
     prefill: int = 8,
     weight_bits: float | None = None,
+    share_embedding: bool = False,
     sram: int | str | None = None,
     prefetch: bool = False,
     verify: bool = True,
@@ -51,10 +52,14 @@ def compile(
         context: The most tokens in a sequence, prompt included.
         prefill: How many tokens of a prompt each call of that method takes.
         weight_bits: What a weight takes on average. By default 5.5 for text, and 8 for Whisper.
+        share_embedding: Whether to store a tied embedding once, for less flash and more cycles.
     """
     settings = _settings(model, context)
     if not (isinstance(prefill, int) and 1 < prefill <= context):
         raise InvalidInput(f"prefill={prefill!r} is no part of the context", "give 2 or more, as 8")
+    if share_embedding and getattr(resolve_target(target), "family", None) != "u85":
+        cause = "share_embedding needs an NPU that multiplies two tensors"
+        raise InvalidInput(cause, "use an Ethos-U85, or leave share_embedding off")
     position, token = torch.tensor([0]), torch.zeros(1, 1, dtype=torch.long)
     methods: dict[str, tuple[Any, ...]]
     with shown(progress):
@@ -74,7 +79,7 @@ def compile(
         with with_cpu(Cpu()):  # It writes the cache's new rows in place.
             imported = import_model(entered, methods=methods)
         program = api.compile(
-            _prepared(imported, model.config.hidden_size, context),
+            _prepared(imported, model.config.hidden_size, context, share_embedding),
             target=target,
             calibration=list(stream),
             precision="int16",
@@ -88,18 +93,21 @@ def compile(
 
 
 @torch.no_grad()
-def _prepared(imported: Imported, depth: int, context: int) -> Imported:
-    def prepare(name: str, graph: Graph) -> Graph:
-        graph = rewrite_graph(graph, [multiply_by_shared_heads])
+def _prepared(imported: Imported, depth: int, context: int, share: bool) -> Imported:
+    def finished(name: str, graph: Graph) -> Graph:
         if name in (PREFILL, DECODE):
             tokens, position = graph.arguments
             return tabulate(graph, position, context - tokens.size + 1)
-        return replace(graph, stands_for=(PREFILL, DECODE)) if name == SCORE else graph
+        return graph
 
-    module = imported.checked().module
-    module = replace(module, functions={n: prepare(n, f) for n, f in module.functions.items()})
+    module = imported.checked().module.map(lambda f: rewrite_graph(f, [multiply_by_shared_heads]))
+    score = replace(module.functions[SCORE], stands_for=(PREFILL, DECODE))
+    module = replace(module, functions={**module.functions, SCORE: score})
     narrow = ENCODE not in module.functions  # A transcript is short, and its encoder is the cost.
-    return replace(imported, module=rotate_residual(module, depth, narrow))
+    module = rotate_residual(module, depth, narrow)
+    module = tying.share_embedding(module) if share else module
+    functions = {name: finished(name, graph) for name, graph in module.functions.items()}
+    return replace(imported, module=replace(module, functions=functions))
 
 
 def _settings(model: Any, context: int) -> Generation:

@@ -20,7 +20,7 @@ from tosaic.quantize.dynamic_range import is_square
 
 
 def rotate_residual(module: Module, depth: int, narrow: bool) -> Module:
-    """Leaves a module as it is unless every function's stream can be rotated.
+    """Folds norms' gains into the layers, and rotates if every function's stream can be rotated.
 
     With `narrow`, the layers that read a rotated stream take it at 8 bits.
     """
@@ -28,7 +28,7 @@ def rotate_residual(module: Module, depth: int, narrow: bool) -> Module:
     folded = share_convolutions(module.map(lambda graph: rewrite_graph(graph, rules)))
     graph = folded.graph
     if not (stream := _stream(graph, depth)):
-        return module
+        return folded
     matrix = _rotation(depth)
 
     @cache
@@ -56,7 +56,7 @@ def rotate_residual(module: Module, depth: int, narrow: bool) -> Module:
             inputs = tuple(rotated(x) if _is_rows(x, depth) else x for x in inputs)
         result = node.reading(inputs)
         # A rotated embedding has no outliers either, so its table has 8 bits.
-        return Constraint(DType.INT8)(result) if node in stream and _is_lookup(node) else result
+        return Constraint(DType.INT8)(result) if node in stream and is_lookup(node) else result
 
     return folded.with_graph(rebuild(graph, visit))
 
@@ -76,14 +76,14 @@ _FOLDING = (linear.channel_arithmetic_to_convolution, linear.merge_into_next)
 def _stream(graph: Graph, depth: int) -> set[Node]:
     """The embeddings and all that is added to them, if nothing there can tell channels apart."""
     stream: set[Node] = set()
-    waiting = [node for node in graph.nodes if _is_lookup(node) and node.shape[-1] == depth]
+    waiting = [node for node in graph.nodes if is_lookup(node) and node.shape[-1] == depth]
     while waiting:
         if (node := waiting.pop()) in stream:
             continue
         stream.add(node)
         if _passes(node, depth):
             waiting += [x for x in node.inputs if x.value is None and x.shape[-1] == depth]
-        elif not (_is_linear(node) or _is_lookup(node)):
+        elif not (_is_linear(node) or is_lookup(node)):
             return set()
         for user in graph.users[node]:
             if _passes(user, depth):
@@ -117,7 +117,7 @@ def _is_linear(node: Node) -> bool:
     return isinstance(node.op, Conv) and node.op.pointwise and not node.op.depthwise
 
 
-def _is_lookup(node: Node) -> bool:
+def is_lookup(node: Node) -> bool:
     return isinstance(node.op, Gather) and node.inputs[0].value is not None
 
 
