@@ -80,6 +80,23 @@ class _LongRecurrence(nn.Module):
         return x + self.rnn(self.steps + x.tanh().mean())[0][-1].sum()
 
 
+class _Cache(nn.Module):
+    """A ring of rows, large enough for each to be written in place."""
+
+    def __init__(self, size):
+        super().__init__()
+        heads, self._rows = 1 + size % 3, 6 + size % 5
+        self.rows = nn.Buffer(torch.zeros(heads, self._rows, 2048 // (heads * self._rows) + 1))
+        self.position = nn.Buffer(torch.zeros(1, dtype=torch.long))
+
+    def forward(self, x):
+        heads, _, depth = self.rows.shape
+        row = x.flatten()[torch.arange(heads * depth) % x.numel()].tanh().reshape(heads, 1, depth)
+        self.rows.index_copy_(1, self.position, row)
+        self.position.copy_((self.position + 1) % self._rows)
+        return x + ((row @ self.rows.mT / depth).softmax(2) @ self.rows)[0, 0, 0]
+
+
 FRONT_ENDS = {
     "plain": lambda x: x,
     "complex": _spectrum,
@@ -94,7 +111,10 @@ TARGETS = ["ethos-u55-128", "ethos-u65-256", "ethos-u85-256", "himax-we2", "alif
 class Scenario:
     front_end: str = "plain"
     state: str = "none"
-    """Or "stream", which each call updates, or "methods", which another entry point does."""
+    """Or "stream", which each call updates, or "methods", which another entry point does.
+
+    Or "cache", of which each call writes one row.
+    """
     target: str = "ethos-u55-128"
     precision: str = "int8"
     cpu: str = "none"
@@ -109,6 +129,7 @@ class Scenario:
         g = random.Random(f"scenario {seed}")
         front_end, state = g.choice(list(FRONT_ENDS)), g.choice(["none", "stream", "methods"])
         front_end = "recurrent" if seed % 16 == 15 else front_end  # It is slow to trace.
+        state = "cache" if seed % 5 == 4 else state
         cpu = g.choice(["none", "none", "fallback", "all"][2 * (front_end == "while") :])
         chances = (g.random() < chance for chance in (0.4, 0.3, 0.5))
         return Scenario(
@@ -129,6 +150,7 @@ class Application(nn.Module):
             self.first = next((i for i in reals if self._depends_on(i, example)), None)
         if self.first is not None:
             self.register_buffer("memory", torch.zeros(example[self.first].shape))
+            self.cache = _Cache(self.memory.numel())
         self.eval().requires_grad_(False)
 
     def _depends_on(self, index, example):
@@ -143,7 +165,9 @@ class Application(nn.Module):
             return self.script(*inputs)
         inputs, x = list(inputs), inputs[self.first]
         inputs[self.first] = self.front_end(x)
-        if self.scenario.state != "none":
+        if self.scenario.state == "cache":
+            inputs[self.first] = self.cache(inputs[self.first])
+        elif self.scenario.state != "none":
             inputs[self.first] = inputs[self.first] + self.memory
         if self.scenario.state == "stream":
             self.note(x)
@@ -199,7 +223,8 @@ class Trial:
         with torch.compiler.set_stance("force_eager"):
             results = self._results(samples, call)
         if self._model.first is not None:
-            self._model.memory.zero_()
+            for state in (self._model.memory, *self._model.cache.buffers()):
+                state.zero_()
         return results
 
     def _actual(self, program, samples):

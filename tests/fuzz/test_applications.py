@@ -92,6 +92,7 @@ NOT_FLOAT, NOT_C = "the float program is not PyTorch's", "the C bundle differs f
 # fmt: off
 PLANTED = {
     "state": (forget_the_state, Scenario(state="stream"), NOT_FLOAT),
+    "caches": (replacing(ops.Put, "lower", lambda _, b, out, x, *rest: x), Scenario(state="cache"), NOT_FLOAT),
     "entry points": (forget_the_state, Scenario(state="methods"), NOT_FLOAT),
     "complex numbers": (changing(fourier, "_along", lambda parts: parts[::-1]), Scenario("complex"), "refused"),
     "masks": (replacing(ops.Masked, "lower", lambda _, b, out, keep, x: b.lower(Convert(), out, x)), Scenario("mask", precision="int16"), "inaccurate"),

@@ -102,6 +102,9 @@ CASES = {
         x.const(I48, 99, 2, low=-(2**36), high=2**36), I16, [1e-6, 3e-7]
     ),
     "matmul_zero_points": lambda x: tosa.MatMul(3, -128)(x(I8, 2, 3, 50), x(I8, 2, 50, 4)),
+    "scatter": lambda x: tosa.Scatter()(
+        x(I8, 2, 9, 3), x(I32, 2, 1, low=0, high=8), x(I8, 2, 1, 3)
+    ),
     "gather": lambda x: tosa.Gather()(x(I8, 2, 9, 3), x(I32, 2, 5, low=0, high=8)),
     "reshape_to_rank_0": lambda x: tosa.Reshape(())(x(I8, 1, 1)),
     "rank_0_constant": lambda x: tosa.Elementwise("ADD")(x(F32), x.const(F32)),

@@ -164,6 +164,35 @@ class Gather(SemanticOp):
         return tosa.Gather()(convert(values, out), indices)
 
 
+@dataclass(frozen=True)
+class Put(SemanticOp):
+    """x, with a row in place of the one at an index that the model computes."""
+
+    axis: int
+    preserves_scale = True
+
+    def infer(self, x: TensorType, index: TensorType, row: TensorType) -> TensorType:
+        return x
+
+    def evaluate(self, x: Tensor, index: Tensor, row: Tensor) -> Tensor:
+        values = x.reshape(self._as_rows(tuple(x.shape)))
+        rows = row.to(x.dtype).reshape(len(values), 1, -1)
+        indices = index.reshape(1, 1).expand(len(values), 1)
+        return tosa.Scatter().evaluate(values, indices, rows).reshape(x.shape)
+
+    def lower(self, b: Lowering, out: TensorType, x: Node, index: Node, row: Node) -> Node:
+        planes, length, depth = self._as_rows(out.shape)
+        index = reshaped(tosa.Cast(DType.INT32)(index) if b.floating else index, (1, 1))
+        if planes > 1:
+            index = tosa.Elementwise("ADD")(index, constant(torch.zeros(planes, 1), DType.INT32))
+        values = reshaped(convert(x, out), (planes, length, depth))
+        rows = reshaped(convert(row, out), (planes, 1, depth))
+        return reshaped(tosa.Scatter()(values, index, rows), out.shape)
+
+    def _as_rows(self, shape: Shape) -> Shape:
+        return math.prod(shape[: self.axis]), shape[self.axis], math.prod(shape[self.axis + 1 :])
+
+
 @dataclass(frozen=True, eq=False)
 class Constraint(Pointwise):
     """Passes a value on. The nodes of one constraint share a scale, which may be given."""

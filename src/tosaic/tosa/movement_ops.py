@@ -118,10 +118,29 @@ class Gather(TosaOp):
         return values.shaped((*indices.shape, values.shape[2]))
 
     def evaluate(self, values: Tensor, indices: Tensor) -> Tensor:
-        rows = values.shape[1]
-        if len(outside := indices[(indices < 0) | (indices >= rows)]):
-            raise InvalidInput(
-                f"the index {int(outside[0])} is outside a table of {rows} rows",
-                f"keep the model's integer inputs between 0 and {rows - 1}",
-            )
-        return values.gather(1, indices.long()[..., None].expand(-1, -1, values.shape[2]))
+        return values.gather(1, _row_indices(values, indices))
+
+
+@dataclass(frozen=True)
+class Scatter(TosaOp):
+    """values[N, K, C], with rows[N, W, C] at indices[N, W], no two of which may be equal."""
+
+    opcode = "SCATTER"
+
+    def infer(self, values: TensorType, indices: TensorType, rows: TensorType) -> TensorType:
+        require(self, rows, values.dtype)
+        error_if(self, Gather().infer(values, indices).shape != rows.shape, values, indices, rows)
+        return values
+
+    def evaluate(self, values: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+        return values.scatter(1, _row_indices(values, indices), rows)
+
+
+def _row_indices(values: Tensor, indices: Tensor) -> Tensor:
+    rows = values.shape[1]
+    if len(outside := indices[(indices < 0) | (indices >= rows)]):
+        raise InvalidInput(
+            f"the index {int(outside[0])} is outside a table of {rows} rows",
+            f"keep the model's integer inputs between 0 and {rows - 1}",
+        )
+    return indices.long()[..., None].expand(-1, -1, values.shape[2])

@@ -7,7 +7,7 @@ import torch
 
 from tosaic import ops
 from tosaic.compatibility import as_first_release
-from tosaic.ir import DType, Node, constant, with_axis
+from tosaic.ir import DType, Input, Node, constant, with_axis
 from tosaic.ops import Operand, host
 from tosaic.ops.composites.arithmetic import plus
 from tosaic.ops.composites.limits import check_working
@@ -18,6 +18,8 @@ from tosaic.ops.composites.values import converted, reshaped
 from tosaic.ops.movement import unshaped
 
 Indices = Sequence[Node | None]
+_LEAST_CACHE = 2048
+"""Ethos-U85 passes over fewer elements in about the time that a scatter waits for memory."""
 
 
 def _rows(x: Node, dim: int, index: Node) -> Node:
@@ -167,9 +169,19 @@ def index_put(x: Node, indices: Indices, values: Node, accumulate: bool) -> Node
     merged, at, flat, order = _addressed(x, indices)
     values = ops.expand(values, (*merged.shape[:at], *flat.shape, *merged.shape[at + 1 :]))
     values = ops.reshape(values, with_axis(merged.shape, at, flat.size))
-    y = _scattered(merged, at, _along(flat, merged, at), values, accumulate)
+    if flat.size == 1 and not accumulate and _is_cache(merged, at):
+        y = ops.Put(at)(merged, _along(flat, merged, at), converted(values, x.dtype))
+    else:
+        y = _scattered(merged, at, _along(flat, merged, at), values, accumulate)
     y = ops.reshape(y, [x.shape[axis] for axis in order])
     return ops.permute(y, [order.index(axis) for axis in range(x.rank)])
+
+
+def _is_cache(x: Node, axis: int) -> bool:
+    """Whether a row is best written where x lies, by an accelerator with no CPU beside it."""
+    lies = isinstance(unshaped(x).op, Input) and x.dtype is DType.FLOAT32
+    large = x.size >= _LEAST_CACHE and x.shape[axis] > 1
+    return lies and large and not (host.allowed_cpu() or as_first_release())
 
 
 def _put_where(x: Node, axis: int, mask: Node, values: Node, accumulate: bool) -> Node:

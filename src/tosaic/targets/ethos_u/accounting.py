@@ -79,7 +79,7 @@ def _constants_read(
             copies = [x for x in copies if x not in arrived]
             spans = [*reads, *(copy.source for copy in arrived)]
             yield from ((owner, span) for span in spans if span.region == CONSTANTS)
-        elif operation.indices:
+        elif operation.indices and not operation.scatters:
             if operation.source != table:  # One gather may take several transfers.
                 owner, table = next(gathers, owner), operation.source
             yield from ((owner, span) for span in operation.reads if span.region == CONSTANTS)

@@ -15,6 +15,7 @@ from tosaic.targets.backend import Goals
 from tosaic.targets.built import Built
 from tosaic.targets.ethos_u.context import Choice
 from tosaic.targets.ethos_u.lowering import EthosULowering
+from tosaic.targets.ethos_u.stream import scatter_in_place
 from tosaic.targets.ethos_u.system import EthosU
 from tosaic.targets.ethos_u.tiling import Tiler
 from tosaic.targets.ethos_u.vela.compiler import DoesNotFit, NpuProgram, compile_for_npu
@@ -203,9 +204,7 @@ class Autotuner:
         lowered = b(attempt.graph)
         self._choices.setdefault((attempt.graph, striped), b.choices)
         tosa = serialize(lowered)
-        vela = partial(
-            compile_for_npu, target=self._npu, optimize=attempt.strategy, sram=attempt.sram
-        )
+        vela = partial(_compiled, target=self._npu, optimize=attempt.strategy, sram=attempt.sram)
         if self._goals.shares_weights:  # Buffered weights are encoded in slices that suit one use.
             vela = partial(vela, disabled=["WeightBuffering"])
         try:
@@ -235,3 +234,7 @@ class Autotuner:
 
     def _winner(self) -> _Result:
         return min(self._results, key=self._rank)
+
+
+def _compiled(tosa: bytes, target: EthosU, **options: Any) -> NpuProgram:
+    return scatter_in_place(compile_for_npu(tosa, target, **options), target)

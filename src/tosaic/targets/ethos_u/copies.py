@@ -9,7 +9,13 @@ from tosaic.targets.ethos_u.idioms import copied, differ_by_leading_ones, is_por
 from tosaic.targets.ethos_u.system import EthosU
 
 _WRITES_NO_SLICE = (
-    tosa.Reshape | tosa.Slice | tosa.Concat | tosa.Tile | tosa.Transpose | tosa.Gather
+    tosa.Reshape
+    | tosa.Slice
+    | tosa.Concat
+    | tosa.Tile
+    | tosa.Transpose
+    | tosa.Gather
+    | tosa.Scatter
 )
 _COPIED = (DType.INT8, DType.INT16, DType.INT32)
 _WORTH_STAGING = 4 * costs.OPERATION
@@ -50,6 +56,8 @@ def copy_into_place(m: Match[tosa.Concat], npu: EthosU) -> Node | None:
 def copy_before_moving(m: Match[Op], npu: EthosU) -> Node | None:
     """Neither can read a slice, and a reshape cannot share its operand with other users."""
     x = m.x
+    if isinstance(x.op, tosa.Scatter):  # Its users will read the output that it writes.
+        return None
     if isinstance(m.op, tosa.Reshape) and not m.single_use(x):
         if differ_by_leading_ones(x, m.node):
             return m.op(tosa.Slice((0,) * x.rank, x.shape)(x))  # Vela hands this to the user.

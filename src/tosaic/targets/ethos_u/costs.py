@@ -17,6 +17,7 @@ from tosaic.ops import (
     Gather,
     MatMul,
     MaxPool,
+    Put,
     Reduce,
     Reshape,
     Table,
@@ -74,6 +75,7 @@ class NpuCostModel(CostModel):
         reads = max(map(width, operands), default=1)
         widest = max(reads, width(node))
         touched = [node] if isinstance(op, Gather | Take) else [node, *operands]
+        touched = [node.inputs[-1]] if isinstance(op, Put) else touched
         memory = sum(x.size * width(x) for x in touched) / npu.cache_bytes_per_cycle
         work = element_wise(npu, max(x.size for x in touched) * widest)
         if isinstance(op, Conv):

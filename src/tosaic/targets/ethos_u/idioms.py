@@ -34,6 +34,7 @@ def differ_by_leading_ones(x: Node, y: Node) -> bool:
 
 
 def is_port(x: Node) -> bool:
+    """A SCATTER's result counts, since it lies where its operand does."""
     while isinstance(x.op, tosa.Reshape | tosa.Slice):
         x = x.inputs[0]
-    return isinstance(x.op, Input)
+    return isinstance(x.op, Input | tosa.Scatter)

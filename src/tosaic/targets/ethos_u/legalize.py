@@ -7,12 +7,13 @@ from functools import partial
 import torch
 
 from tosaic.compatibility import as_first_release
-from tosaic.ir import DType, Match, Node, constant, high_precision, rewrite, unsupported
+from tosaic.ir import DType, Match, Node, constant, high_precision, rewrite, unsupported, with_axis
 from tosaic.ops import (
     Conv,
     Gather,
     MatMul,
     MaxPool,
+    Put,
     ReduceExtremum,
     ReduceMin,
     add,
@@ -32,6 +33,7 @@ from tosaic.ops import (
     sub,
     take,
     total,
+    where,
 )
 from tosaic.ops.composites.bitwise import shifted_right
 from tosaic.ops.integers import Bitwise
@@ -72,6 +74,14 @@ def gather_by_product(m: Match[Gather]) -> Node:
         )
         return reshape(total(picks, [2]), m.node.shape)
     return cast(matmul(cast(hits, DType.FLOAT32), cast(values, DType.FLOAT32)), values.dtype)
+
+
+@rewrite(Put)
+def put_by_selection(m: Match[Put]) -> Node:
+    """Passes over every row."""
+    x, index, row = m.inputs
+    rows = torch.arange(x.shape[m.op.axis]).reshape(with_axis(index.shape, m.op.axis, -1))
+    return where(equal(index, constant(rows, DType.INT32)), row, x)
 
 
 @rewrite(Bitwise)
@@ -132,6 +142,15 @@ def read_rows_of_both(m: Match[MatMul]) -> Node | None:
     return replace(m.op, transposed=True)(m.x, permute(m.inputs[1], (0, 2, 1)))
 
 
+_WITHOUT_U85 = (
+    and_by_bits,
+    gather_by_product,
+    put_by_selection,
+    reduce_by_halving,
+    minimum_by_maximum,
+)
+
+
 def legalization(npu: EthosU) -> Legalization:
     u55 = limits.has_u55_commands(npu)
     argmax = 0 if as_first_release() else limits.MAX_U55_ARGMAX
@@ -141,6 +160,6 @@ def legalization(npu: EthosU) -> Legalization:
         split_deep_input,
         read_rows_of_both,
         *integer_rules(argmax if u55 else math.inf),
-        *([and_by_bits, gather_by_product, reduce_by_halving, minimum_by_maximum] if u55 else []),
+        *(_WITHOUT_U85 if u55 else []),
     ]
     return Legalization(False, rules, transposes.rules(npu), limits.pads)

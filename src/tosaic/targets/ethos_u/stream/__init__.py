@@ -6,6 +6,7 @@ from tosaic.targets.ethos_u.stream.hazards import Hazard, find_hazards
 from tosaic.targets.ethos_u.stream.linker import link
 from tosaic.targets.ethos_u.stream.prefetching import prefetch
 from tosaic.targets.ethos_u.stream.reblocking import share_encodings
+from tosaic.targets.ethos_u.stream.scatter import scatter_in_place
 from tosaic.targets.ethos_u.stream.timing import time_stream
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "find_hazards",
     "link",
     "prefetch",
+    "scatter_in_place",
     "share_encodings",
     "time_stream",
 ]

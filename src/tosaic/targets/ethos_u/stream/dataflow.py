@@ -189,7 +189,8 @@ def _accesses(
         for name in ("DMA0_IDX", "DMA0_SRC", "DMA0_DST"):
             if span := operands.get(name):
                 block = written(operation) if name == "DMA0_DST" else whole(span)
-                yield Access(index, (name,), span, lifetime, None), [block], name == "DMA0_DST"
+                writes = name == "DMA0_DST" and not operation.scatters
+                yield Access(index, (name,), span, lifetime, None), [block], writes
         return
     for name, span in operands.items():
         if name.startswith(("WEIGHT", "SCALE")):

@@ -4,7 +4,7 @@ A stream writes only the registers that change, so no command can be edited alon
 holds all of its addresses, and `assemble` works out which of them must be written.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from tosaic.targets.ethos_u.stream.commands import Command, CommandStream
@@ -88,6 +88,17 @@ def assemble(instructions: Iterable[Instruction], original: CommandStream) -> by
         commands.append(replace(instruction.command, writes=writes))
     assert original.commands[-1].opcode is Opcode.STOP
     return replace(original, commands=[*commands, original.commands[-1]]).encode()
+
+
+def without(instructions: Iterable[Instruction], removed: Container[int]) -> Iterator[Instruction]:
+    """The waits that count transfers go too: `hazards.with_waits` adds new ones."""
+    inherited: dict[str, int] = {}  # The first command also sets the NPU up.
+    for index, instruction in enumerate(instructions):
+        inherited |= instruction.command.writes
+        if index not in removed:
+            command = replace(instruction.command, writes=inherited, dma_wait=None)
+            yield replace(instruction, command=command)
+            inherited = {}
 
 
 def _operands(operation: Operation) -> Iterator[tuple[str, Span]]:

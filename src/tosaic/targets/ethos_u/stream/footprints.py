@@ -19,6 +19,8 @@ def whole(span: Span) -> Block:
 
 
 def written(transfer: Transfer) -> Block:
+    if transfer.scatters:  # The stream does not say which rows.
+        return whole(transfer.destination)
     shape = (*transfer.counts, transfer.length)
     return Block(transfer.destination.start, shape, (*transfer.destination_strides, 1))
 

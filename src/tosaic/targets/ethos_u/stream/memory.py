@@ -54,15 +54,16 @@ class Memory:
             return np.ndarray(shape, np.uint8, region, span.start, (*strides, 1))
 
         planes, count = transfer.counts
+        lengths, picks = [count, count], [np.s_[:, :], np.s_[:, :]]
         if transfer.indices:
-            indices = self.read(transfer.indices).view("<u4").reshape(planes, count, 1)
+            indices = self.read(transfer.indices).view("<u4").reshape(planes, count)
             if indices.max() > transfer.last_index:
-                raise InvalidStream(f"a gather reads row {indices.max()}, which does not exist")
-            source = rows(transfer.source, transfer.last_index + 1, transfer.source_strides, False)
-            source = np.take_along_axis(source, indices, 1)
-        else:
-            source = rows(transfer.source, count, transfer.source_strides, False)
-        rows(transfer.destination, count, transfer.destination_strides, True)[...] = source
+                raise InvalidStream(f"a transfer reaches row {indices.max()}, which does not exist")
+            lengths[transfer.scatters] = transfer.last_index + 1
+            picks[transfer.scatters] = np.s_[np.arange(planes)[:, None], indices]
+        source = rows(transfer.source, lengths[0], transfer.source_strides, False)
+        destination = rows(transfer.destination, lengths[1], transfer.destination_strides, True)
+        destination[picks[1]] = source[picks[0]]
 
     def _parts(
         self, x: FeatureMap, values: Values, writing: bool = False

@@ -240,12 +240,15 @@ class Transfer:
     source_strides: Pair = (0, 0)
     destination_strides: Pair = (0, 0)
     indices: Span | None = None
-    """For a gather, the source's row for each row: 32 bits each."""
+    """For each row, where it lies in a gather's source or a scatter's destination: 32 bits each."""
     last_index: int = 0
+    scatters: bool = False
 
     @property
     def reads(self) -> list[Span]:
-        return [self.source, self.indices] if self.indices else [self.source]
+        """A scatter keeps the rows that it does not write, which is as if it read them."""
+        spans = self.source, self.indices, self.destination if self.scatters else None
+        return [span for span in spans if span]
 
     @property
     def writes(self) -> list[Span]:

@@ -132,7 +132,7 @@ _U85 = (
     | _run(300, "RESIZE_X_OFFSET RESIZE_Y_OFFSET", 0xFFF)
     | _run(302, "WEIGHT_FORMAT", 0x11)
     | _run(304, "DMA0_SRC_REGION", 0xF07)
-    | _run(305, "DMA0_DST_REGION", 0x107)
+    | _run(305, "DMA0_DST_REGION", 0x907)
     | _run(308, "DMA0_IDX_REGION", REGION_BITS)
     | _run(384, "IFM2_BROADCAST", 0xF)
     | _run(389, "IFM2_PRECISION", 0xC04D)

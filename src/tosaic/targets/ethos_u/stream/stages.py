@@ -1,10 +1,9 @@
 """A stream as stages, each a compute operation with the transfers before it."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
-from tosaic.targets.ethos_u.stream.editor import Instruction
+from tosaic.targets.ethos_u.stream.editor import Instruction, without
 from tosaic.targets.ethos_u.stream.errors import NotModelled
 from tosaic.targets.ethos_u.stream.operations import (
     CONSTANTS,
@@ -50,10 +49,7 @@ def stages_of(instructions: Iterable[Instruction]) -> Iterator[Stage]:
 
 
 def unbuffered(instructions: list[Instruction]) -> Iterator[Instruction]:
-    """Without the transfers that buffer weights and scales, which are read where they are stored.
-
-    The waits that are left no longer suffice: `hazards.with_waits` adds what is missing.
-    """
+    """Without the transfers that buffer weights and scales, which are read where they lie."""
     buffers: dict[int, Transfer] = {}
     removed = set()
 
@@ -74,14 +70,7 @@ def unbuffered(instructions: list[Instruction]) -> Iterator[Instruction]:
             buffers = {i: x for i, x in buffers.items() if not x.destination.overlaps(written)}
         if isinstance(operation, Transfer) and _may_buffer(operation):
             buffers[index] = operation
-
-    inherited: dict[str, int] = {}  # The first command also sets the NPU up.
-    for index, instruction in enumerate(direct):
-        inherited |= instruction.command.writes
-        if index not in removed:
-            command = replace(instruction.command, writes=inherited, dma_wait=None)
-            yield replace(instruction, command=command)
-            inherited = {}
+    return without(direct, removed)
 
 
 def _may_buffer(transfer: Transfer) -> bool:

@@ -83,7 +83,16 @@ def relocate_ports(npu: NpuProgram, target: EthosU, reads: Homes, writes: Homes)
     moves = _resident(npu, instructions, webs, reads, writes)
     size, shifts = pack([web for web in webs if web not in moves])
     moves |= {web: (ARENA, shift) for web, shift in shifts.items()}
+    instructions, moved = move_webs(npu, instructions, moves)
+    stream = assemble(instructions, decoded.stream)
+    result = replace(moved, command_stream=stream, scratch_bytes=size)
+    return npu if find_hazards(result, target) else result
 
+
+def move_webs(
+    npu: NpuProgram, instructions: Sequence[Instruction], moves: Mapping[Web, _Move]
+) -> tuple[list[Instruction], NpuProgram]:
+    """The instructions with their new operands, and the program with its new ports."""
     operands: list[dict[str, _Move]] = [{} for _ in instructions]
     inputs, outputs = list(npu.inputs), list(npu.outputs)
     for web, (region, shift) in moves.items():
@@ -94,14 +103,8 @@ def relocate_ports(npu: NpuProgram, target: EthosU, reads: Homes, writes: Homes)
                 place = ports[position]
                 assert place
                 ports[position] = Placement(region, place.offset + shift, place.size)
-    result = replace(
-        npu,
-        command_stream=assemble(map(_moved, instructions, operands), decoded.stream),
-        scratch_bytes=size,
-        inputs=tuple(inputs),
-        outputs=tuple(outputs),
-    )
-    return npu if find_hazards(result, target) else result
+    moved = list(map(_moved, instructions, operands))
+    return moved, replace(npu, inputs=tuple(inputs), outputs=tuple(outputs))
 
 
 def _moved(instruction: Instruction, moves: Mapping[str, _Move]) -> Instruction:

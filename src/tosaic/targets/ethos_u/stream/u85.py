@@ -83,19 +83,20 @@ _TABLES = {
 
 
 def transfer(r: Registers) -> Transfer:
-    counts = read = fields.dma_counts(r, "SRC")
-    strides = [(r[f"DMA0_{end}_STRIDE1"], r[f"DMA0_{end}_STRIDE0"]) for end in ("SRC", "DST")]
-    indices, last_index = None, r["DMA0_IDX_MAX"]
-    if r.field("DMA0_SRC_REGION", 11):
+    counts, last_index, ends = fields.dma_counts(r, "SRC"), r["DMA0_IDX_MAX"], ("SRC", "DST")
+    strides = [(r[f"DMA0_{end}_STRIDE1"], r[f"DMA0_{end}_STRIDE0"]) for end in ends]
+    indexed, indices = [bool(r.field(f"DMA0_{end}_REGION", 11)) for end in ends], None
+    if any(indexed):
         if counts[0] > 1 and r["DMA0_IDX_SKIP1"]:
-            raise NotModelled("a gather that skips indices is not modelled")
-        start, read = r["DMA0_IDX"], (counts[0], last_index + 1)
+            raise NotModelled("a transfer that skips indices is not modelled")
+        start = r["DMA0_IDX"]
         indices = Span(r["DMA0_IDX_REGION"], start, start + 4 * counts[0] * counts[1])
-    source = fields.dma_span(r, "SRC", read, strides[0])
-    destination = fields.dma_span(r, "DST", counts, strides[1])
-    return Transfer(
-        source, destination, r["DMA0_LEN"], counts, strides[0], strides[1], indices, last_index
+    source, destination = (
+        fields.dma_span(r, end, (counts[0], last_index + 1) if is_indexed else counts, stride)
+        for end, is_indexed, stride in zip(ends, indexed, strides, strict=True)
     )
+    layout = r["DMA0_LEN"], counts, strides[0], strides[1]
+    return Transfer(source, destination, *layout, indices, last_index, scatters=indexed[1])
 
 
 def compute(command: Command, r: Registers, hardware: Hardware) -> Compute:

@@ -34,7 +34,7 @@ def apply_workarounds(graph: Graph, npu: EthosU) -> Graph:
     graph = _rewritten(graph, npu, _rescale_once)
     graph = _rewritten(graph, npu, _reduce_into_a_whole_tensor)
     graph = _rewritten(graph, npu, _reduce_a_joined_column)
-    graph = _rewritten(graph, npu, _copy_slices)
+    graph = _scatter_into_outputs(_rewritten(graph, npu, _copy_slices))
     return graph.between(graph.inputs, (_kept(graph, y) for y in graph.outputs))
 
 
@@ -259,6 +259,25 @@ def _misreads(user: Node, part: Node, x: Node, npu: EthosU) -> bool:
     return False
 
 
+def _scatter_into_outputs(graph: Graph) -> Graph:
+    """Vela copies between a SCATTER and an output, unless all else reads that output instead.
+
+    A transpose reads a copy, for the reason that `_kept` gives.
+    """
+    ends = {x: y for y in graph.outputs if isinstance((x := _source(y)).op, tosa.Scatter)}
+    outputs: dict[Node, Node] = {}
+
+    def visit(old: Node, inputs: tuple[Node, ...]) -> Node:
+        if (scatter := _source(old)) not in ends:
+            shares = isinstance(old.op, tosa.Transpose) and _source(old.inputs[0]) in ends
+            return old.reading([_whole(inputs[0])] if shares else inputs)
+        if old is scatter:
+            outputs[scatter] = reshaped(old.reading(inputs), ends[scatter].shape)
+        return reshaped(outputs[scatter], old.shape)
+
+    return rebuild(graph, visit) if ends else graph
+
+
 def _kept(graph: Graph, y: Node) -> Node:
     """Vela moves and merges transposes, and the one inside a MATMUL, without regard to outputs.
 
@@ -274,7 +293,11 @@ def _kept(graph: Graph, y: Node) -> Node:
     if not any(isinstance(user.op, merges) for x in views for user in graph.users[x]):
         return y
     with derived_from(y):
-        return tosa.Slice((0,) * y.rank, y.shape)(y)
+        return _whole(y)
+
+
+def _whole(x: Node) -> Node:
+    return tosa.Slice((0,) * x.rank, x.shape)(x)
 
 
 def _source(x: Node) -> Node:
