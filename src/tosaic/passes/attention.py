@@ -1,5 +1,7 @@
 """Softmax in context: its masks, the product that follows it in attention, and its expansion."""
 
+import math
+
 from tosaic.compatibility import as_first_release
 from tosaic.ir import DType, Match, Node, constant, high_precision, rewrite
 from tosaic.ops import (
@@ -96,4 +98,7 @@ def expand_softmax(m: Match[Softmax | LogSoftmax], floating: bool) -> Node:
         return m.op.expanded(m.x)
     with high_precision():
         weights = m.op.weights(m.x, None if floating else NEGLIGIBLE_LOGIT)
+        if isinstance(m.x.op, Masked) and not (floating or as_first_release()):
+            # These round to zero in any case. Calibration must see that too, as in `p > 0`.
+            weights = where(greater(weights, 1.01 * math.exp(NEGLIGIBLE_LOGIT)), weights, 0.0)
     return m.op.normalized(weights, weights)
