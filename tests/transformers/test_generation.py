@@ -137,6 +137,20 @@ def test_what_is_wrong_is_named(action, cause):
         action()
 
 
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("bart", {"d_model": 32, "decoder_layers": 1, "init_std": 0.1}),
+        ("bloom", {"hidden_size": 32, "n_layer": 1}),
+    ],
+)
+def test_a_model_that_finds_its_own_positions_is_refused(kind, sizes):
+    config = transformers.AutoConfig.for_model(kind, vocab_size=VOCABULARY, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with pytest.raises(tosaic.InvalidInput, match="does not work with a cache of fixed size"):
+        tosaic.transformers.compile(model, calibration=[TEXT], context=CONTEXT)
+
+
 def test_the_example_turns_a_prompt_into_text(tmp_path, monkeypatch, capsys):
     from tokenizers import Tokenizer, models, pre_tokenizers
 

@@ -12,6 +12,9 @@ from transformers import DynamicCache, EncoderDecoderCache
 from tosaic.errors import InvalidInput
 
 SCORE = "score"
+_AGREEMENT = 1e-3
+"""Of the logits' norm. Another order of the same sums moves them by about 1e-6."""
+_BY_HAND = "write its entry points, and use tosaic.compile(methods=)"
 
 
 class CachedLayer(nn.Module):
@@ -61,7 +64,32 @@ def with_entry_points(stock: Any, context: int, features: Tensor | None) -> Any:
     model.kv_cache = nn.ModuleList(CachedLayer(x, context) for x in _full_layers(own, context))
     for method in methods:
         setattr(model, method.__name__, MethodType(method, model))
+    _check(model, context, features)
     return model
+
+
+def _check(model: Any, context: int, features: Tensor | None) -> None:
+    """Some models count positions by the cache's length, or build a mask of their own."""
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(model.config.vocab_size, (1, context), generator=generator)
+    try:
+        if features is None:
+            expected = model(tokens).logits
+        else:
+            expected = model(features, decoder_input_ids=tokens).logits
+            encode(model, features)
+        prefill(model, tokens, torch.tensor([0]))
+        for i in (1, context // 2, context - 1):
+            error = decode(model, tokens[:, [i]], torch.tensor([i])) - expected[:, [i]]
+            if error.norm() > _AGREEMENT * expected[:, i].norm():
+                raise ValueError(f"its logits at position {i} change")
+    except (ValueError, TypeError, RuntimeError, IndexError) as failure:
+        cause = f"{type(model).__name__} does not work with a cache of fixed size: {failure}"
+        raise InvalidInput(cause, _BY_HAND) from failure
+    for layer in model.modules():
+        if isinstance(layer, CachedLayer):
+            layer.keys.zero_()
+            layer.values.zero_()
 
 
 def prefill(model: Any, tokens: Tensor, position: Tensor) -> None:
@@ -116,7 +144,7 @@ def _full_layers(cache: Any, context: int) -> Iterator[Any]:
     for index, layer in enumerate(getattr(cache, "layers", [None])):
         if getattr(layer, "keys", None) is None:
             cause = f"layer {index} of the model keeps something other than keys and values"
-            raise InvalidInput(cause, "write its entry points, and use tosaic.compile(methods=)")
+            raise InvalidInput(cause, _BY_HAND)
         if (window := getattr(layer, "sliding_window", context)) < context:
             cause = f"layer {index} of the model attends to a sliding window of {window} tokens"
             raise InvalidInput(cause, f"use context={window} or less")
