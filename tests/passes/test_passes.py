@@ -13,7 +13,9 @@ from torch.nn import functional as F
 
 import tosaic
 from tests.support import as_module, sqnr_db
-from tosaic import tosa
+from tosaic import ops, tosa
+from tosaic.ir import DType, Graph, Input, TensorType, evaluate
+from tosaic.passes import prune
 
 TARGETS = ["ethos-u55-128", "ethos-u85-256", "TOSA-1.0+INT"]
 IMAGE = (1, 16, 8, 8)
@@ -166,3 +168,11 @@ def test_the_same_inputs_give_the_same_bytes_in_another_process(capsys):
         check=True,
     )
     assert other.stdout == capsys.readouterr().out
+
+
+def test_pruning_follows_the_columns_of_a_transposed_product():
+    x, y = torch.randn(1, 2, 6), torch.randn(1, 4, 6)
+    inputs = tuple(Input("x", TensorType(tuple(t.shape), DType.FLOAT32))() for t in (x, y))
+    columns = ops.narrow(ops.MatMul(transposed=True)(*inputs), 2, 1, 2)
+    (result,) = evaluate(prune(Graph(inputs, (columns,))), [x, y])
+    torch.testing.assert_close(result, (x @ y.mT)[..., 1:3])

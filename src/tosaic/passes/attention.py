@@ -1,6 +1,7 @@
 """Softmax in context: its masks, the product that follows it in attention, and its expansion."""
 
 import math
+from collections.abc import Sequence
 
 from tosaic.compatibility import as_first_release
 from tosaic.ir import DType, Match, Node, constant, high_precision, rewrite
@@ -29,10 +30,15 @@ from tosaic.passes.algebra import as_multiple
 
 _HIDING = -1e4
 """A logit at or under this is a mask's way of saying "leave this out"."""
+_ABSORBING = -(2.0**24)
+"""In float32, a sum with this keeps nothing of an ordinary logit."""
 
 
-def _split_mask(x: Node, depth: int = 8) -> tuple[Node, Node] | None:
-    """`x` as where it is kept, and its value there, if a mask went into it."""
+def _split_mask(x: Node, axes: Sequence[int], depth: int = 8) -> tuple[Node, Node] | None:
+    """`x` as where it is kept, and its value there, if a mask went into it.
+
+    Elements compete with each other along `axes`.
+    """
     if x.value is not None:
         if (live := x.value > _HIDING).all():
             return None
@@ -42,11 +48,15 @@ def _split_mask(x: Node, depth: int = 8) -> tuple[Node, Node] | None:
     # Only its values show whether (1 − mask) × lowest is a mask: see quantize/masks.py.
     if (multiple := as_multiple(x)) and multiple[1] <= _HIDING and as_first_release():
         return greater(0.5, multiple[0]), expand(constant(0.0), x.shape)
-    if not (multiple and multiple[1] > 0) and not isinstance(
-        x.op, Add | Where | Reshape | Permute | Take
-    ):
+    scaled = multiple and multiple[1] > 0
+    if not (scaled or isinstance(x.op, Add | Where | Reshape | Permute | Take)):
         return None
-    splits = [_split_mask(operand, depth - 1) for operand in x.inputs]
+
+    axes = range(x.inputs[0].rank) if isinstance(x.op, Reshape | Permute) else axes
+    splits = [
+        None if isinstance(x.op, Add) and _is_offset(y, axes) else _split_mask(y, axes, depth - 1)
+        for y in x.inputs
+    ]
     if not any(splits) or (isinstance(x.op, Add) and splits[1] and x.op.weights[1] < 0):
         return None
     keeps = [split[0] if split else constant(True, DType.BOOL) for split in splits]
@@ -64,12 +74,19 @@ def _split_mask(x: Node, depth: int = 8) -> tuple[Node, Node] | None:
     return expand(keep, x.shape), x.op(*values)
 
 
+def _is_offset(term: Node, axes: Sequence[int]) -> bool:
+    """Whether a term of a sum moves all that compete alike, and so hides none of them."""
+    if term.value is None or as_first_release():
+        return False
+    return all(term.shape[axis] == 1 for axis in axes) and bool(term.value.min() > _ABSORBING)
+
+
 @rewrite(Softmax, LogSoftmax, ReduceMax, ArgMax)
 def recognise_mask(m: Match[AlongAxis | ReduceMax]) -> Node | None:
     """Takes constants such as −inf out of the arithmetic, where they would ruin every scale."""
     if isinstance(m.op, ArgMax) and as_first_release():
         return None
-    split = _split_mask(m.x)
+    split = _split_mask(m.x, m.op.axes if isinstance(m.op, ReduceMax) else [m.op.axis])
     return m.op(Masked()(*matched(*split))) if split else None
 
 

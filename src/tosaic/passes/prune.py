@@ -118,5 +118,5 @@ def _links(node: Node) -> list[dict[int, int]]:
             passes = [op.pointwise] * (node.rank - 1) + [op.depthwise]
             return [{a: a for a in axes if passes[a]}]
         case MatMul():
-            return [{0: 0, 1: 1}, {0: 0, 2: 2}]
+            return [{0: 0, 1: 1}, {0: 0, 2: 1 if op.transposed else 2}]
     return []
