@@ -344,6 +344,39 @@ def test_joined_boxes_and_scores(tmp_path):
     assert [port.name for port in program.outputs] == ["found_0", "found_1"]
 
 
+def test_splitting_outputs_keeps_the_counts_of_a_selection():
+    def model(x):
+        return torch.cat([x, 2 * x], 1), x[x[:, 0] > 0]
+
+    samples, options = list(randn(16, 6, 4)), {"fallback": "cpu", "capacity": 5}
+    samples[0][:, 0] = torch.tensor([1.0, -1, 2, -2, -1, 1])
+    program = tosaic.compile(
+        as_module(model), (samples[0],), calibration=samples, split_outputs=True, **options
+    )
+    joined, selected = model(samples[0])
+    assert sqnr_db((joined.chunk(2, 1), selected), program.run(samples[0])) > 30
+
+
+def test_splitting_outputs_leaves_complex_numbers_whole():
+    case = Case(as_module(torch.fft.rfft), (8,))
+    got = case.compile(split_outputs=True).run(case.seen[0])
+    assert sqnr_db(*map(torch.view_as_real, (torch.fft.rfft(case.seen[0]), got))) > 30
+
+
+@pytest.mark.parametrize(
+    ("offset", "reduce"),
+    [
+        (torch.tensor(-2e4), lambda x: x.flatten(1).amax(1)),
+        (torch.tensor([-2e4, 0, -1.5e4, 5]), lambda x: x.amax(1)),
+    ],
+)
+def test_a_large_offset_is_no_mask(offset, reduce):
+    case = Case(
+        as_module(lambda x: reduce(x + offset)), (6, 4), lambda *s: 5e3 * randn(*s) - offset
+    )
+    assert case.db(case.compile()) > 30
+
+
 def test_warnings_name_the_layer():
     with pytest.warns(TosaicWarning, match="only 2 samples"):
         tosaic.compile(deep().exported, target=PLAIN, calibration=deep().seen[:2])
@@ -364,7 +397,9 @@ def test_warnings_name_the_layer():
 def test_a_loss_that_rounding_does_not_explain_is_still_reported(tmp_path):
     deep().compile().save(tmp_path)
     louder = [8 * x for x in deep().seen]
-    with pytest.warns(TosaicWarning, match=r"loses much of output, which measures \d\.\d dB"):
+    with pytest.warns(
+        TosaicWarning, match=r"loses much of output, which measures \d\.\d dB; leave out the recipe"
+    ):
         tosaic.compile(deep().exported, target=PLAIN, recipe=tmp_path, calibration=louder)
 
 

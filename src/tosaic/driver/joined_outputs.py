@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 from torch.utils._pytree import TreeSpec, tree_leaves, tree_structure
@@ -22,19 +23,22 @@ def split_joined_outputs(imported: Imported) -> Imported:
 
 
 def _split(graph: Graph, interface: Interface) -> tuple[Graph, Interface]:
-    results = zip(graph.results, interface.outputs, strict=True)
+    pieces = list(map(_nested, graph.results, interface.outputs))
+    parts: list[_Part] = tree_leaves(pieces)
+    moved = list(accumulate((len(tree_leaves(x)) for x in pieces), initial=0))
+    own = iter(pieces)  # Counts and the overflow flag come last, and are no leaves of the result.
     leaves = [
-        interface.literals[i] if i in interface.literals else _nested(*next(results))
+        interface.literals[i] if i in interface.literals else next(own)
         for i in range(interface.out_spec.num_leaves)
     ]
-    flat = [x for leaf in leaves for x in tree_leaves(leaf)]
-    parts = [x for x in flat if isinstance(x, _Part)]
     outputs = [*(part.node for part in parts), *graph.state_out.values()]
     return graph.between(graph.inputs, outputs), replace(
         interface,
         outputs=tuple(part.tensor for part in parts),
         out_spec=_grafted(interface.out_spec, map(tree_structure, leaves)),
-        literals={i: x for i, x in enumerate(flat) if not isinstance(x, _Part)},
+        literals={i: x for i, x in enumerate(tree_leaves(leaves)) if not isinstance(x, _Part)},
+        counts=tuple((moved[i], axis, moved[count]) for i, axis, count in interface.counts),
+        overflow=None if interface.overflow is None else moved[interface.overflow],
     )
 
 
@@ -44,7 +48,9 @@ class _Part:
 
 
 def _nested(node: Node, tensor: Tensorlike) -> Any:
-    if (joined := _joined(node)) is None:
+    """A part, or a tuple of such results. A complex number keeps its two halves together."""
+    joined = _joined(node)
+    if joined is None or (tensor.is_complex and joined[0] == node.rank - 1):
         return _Part(node, tensor)
     names = (replace(tensor, name=f"{tensor.name}_{i}") for i in range(len(joined[1])))
     return tuple(map(_nested, joined[1], names))
