@@ -79,12 +79,12 @@ class Options:
         if self.target.floating and (decides or self.recipe):
             raise InvalidInput(
                 f"{self.target} computes in float32, so nothing is quantised",
-                "leave out overrides, recipe and accuracy floors",
+                "leave out overrides, weight_bits, recipe and accuracy floors",
             )
         if self.recipe and decides:
             raise InvalidInput(
                 "a recipe already fixes every layer's precision",
-                "leave out either the recipe, or the overrides and accuracy floors",
+                "leave out either the recipe, or overrides, weight_bits and accuracy floors",
             )
 
     @property
@@ -127,7 +127,7 @@ def cpu_for(fallback: str | None, on_cpu: object, capacity: int | None) -> Cpu |
 def byte_count(what: str, size: int | str | None) -> int | None:
     if size is None:
         return None
-    match = re.fullmatch(r"\s*(\d[\d_]*\.?\d*)\s*([kmg]i?)?b?\s*", str(size).lower())
+    match = re.fullmatch(r"\s*(\d+(?:_\d+)*\.?\d*)\s*([kmg]i?)?b?\s*", str(size).lower())
     count = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
     if count <= 0:
         fix = 'give a number of bytes, or text such as "512KiB" or "2MB"'

@@ -23,7 +23,7 @@ def summarise(selection: Selection, built: Mapping[str, Built], executable: Exec
     extensions = extension_notes(x.graph for x in built.values() if not x.npu)
     report = replace(
         report,
-        warnings=(*selection.warnings, *_poor_outputs(report), *report.warnings),
+        warnings=(*selection.warnings, *_poor_outputs(report, selection), *report.warnings),
         notes=(*selection.notes, *_refit(selection), *report.notes, *extensions),
     )
     if selection.search and isinstance(selection.candidate, Planned) and report.sqnr_db:
@@ -101,7 +101,7 @@ def _with_accuracy(report: Report, selection: Selection, functions: Sequence[str
     )
 
 
-def _poor_outputs(report: Report) -> Iterator[str]:
+def _poor_outputs(report: Report, selection: Selection) -> Iterator[str]:
     poor = {name: db for name, db in report.sqnr_db.items() if db < _POOR_DB}
     if poor:
         name = min(poor, key=poor.__getitem__)
@@ -109,8 +109,21 @@ def _poor_outputs(report: Report) -> Iterator[str]:
         where = f", most of all in {worst.module or 'the model'}" if worst.error_share else ""
         yield (
             f"quantisation loses much of {name}, which measures {poor[name]:.1f} dB{where}; "
-            "set min_sqnr_db, or see in the report at which layer the SQNR falls"
+            f"{_remedy(selection)}"
         )
+
+
+def _remedy(selection: Selection) -> str:
+    """Only a search can meet a floor, and only it measures each layer."""
+    context = selection.candidate.context
+    bits = context.options.weight_bits or 8
+    few_bits = bits < 8 and context.backend.cost_model.compresses_weights
+    if selection.search:
+        change = "raise weight_bits" if few_bits else "set min_sqnr_db"
+        return f"{change}, or see in the report at which layer the SQNR falls"
+    if selection.recipe:
+        return "leave out the recipe, and calibrate on these samples"
+    return "raise weight_bits, or " * few_bits + "calibrate on more samples like the real inputs"
 
 
 def _refit(selection: Selection) -> Iterator[str]:
