@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import tosaic
-from tests.support import run_on_reference_model, sqnr_db, tensors
+from tests.support import as_module, run_on_reference_model, sqnr_db, tensors
 from tests.support.operator_cases import CASES, prepared
 from tests.support.operator_table import PAGE, TARGETS
 
@@ -78,6 +78,19 @@ def test_quantised(name, target, precision):
     simulated = stacked(program.run(*sample) for sample in samples)
     assert all(map(torch.equal, actual, simulated))
     assert_close(stacked(expected), actual, case.int8_db if precision == "int8" else case.int16_db)
+
+
+def test_all_31_low_bits_may_be_kept():
+    x = torch.tensor([-77, -1, 0, 2**30], dtype=torch.int32)
+    model = as_module(lambda x: x & 0x7FFFFFFF)
+    program = tosaic.compile(model, (x,), target=INT, calibration=[x] * 8)
+    assert torch.equal(run_on_reference_model(program, x)[0], model(x))
+
+
+def test_an_uneven_pool_of_a_long_signal_needs_no_square_matrix():
+    model, x = torch.nn.AdaptiveAvgPool1d(3), torch.rand(1, 1, 200_000)
+    program = tosaic.compile(model, (x,), target="TOSA-1.0+FP")
+    assert sqnr_db(model(x), program.run(x)) > 80
 
 
 def test_the_manual_claims_what_these_tests_show():

@@ -147,6 +147,13 @@ def adaptive_pool(x: Node, sizes: Sequence[int], average: bool) -> Node:
     for axis, (old, new) in enumerate(pairs, 2):
         if old % new:
             windows = adaptive_windows(old, new)
-            matrix = torch.stack([F.one_hot(torch.tensor(w), old).float().mean(0) for w in windows])
-            x = map_axis(x, axis, matrix) if average else _max_over(x, axis, windows)
+            x = map_axis(x, axis, _means(windows, old)) if average else _max_over(x, axis, windows)
     return x
+
+
+def _means(windows: list[list[int]], size: int) -> Tensor:
+    """The matrix that averages each window of an axis."""
+    matrix = torch.zeros(len(windows), size)
+    for row, window in zip(matrix, windows, strict=True):
+        row[window] = 1 / len(window)
+    return matrix

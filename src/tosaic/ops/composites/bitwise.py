@@ -12,7 +12,7 @@ def bitwise_and(x: Operand, y: Operand, kind: DType) -> Node:
     """Keeping an integer's lowest bits leaves a remainder, which every target has."""
     if kind is DType.BOOL:
         return ops.minimum(x, y)
-    if isinstance(x, Node) and isinstance(y, int) and y > 0 == y & (y + 1):
+    if isinstance(x, Node) and isinstance(y, int) and 0 < y < DType.INT32.max and not y & (y + 1):
         return arithmetic.remainder(x, y + 1, kind, "floor")
     return Bitwise("BITWISE_AND")(*ops.matched(x, y))
 
