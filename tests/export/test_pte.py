@@ -24,7 +24,7 @@ from tests.support.handmade import (
 from tests.support.recording_backend import read_blocks
 from tests.support.recording_npu import RecordingNpu, run_reference
 from tosaic.ir import Graph
-from tosaic.targets.ethos_u.stream.state import emulate_relocated
+from tosaic.targets.ethos_u.stream import emulate
 from tosaic.targets.ethos_u.vela.compiler import Placement
 
 exir = pytest.importorskip("executorch.exir")
@@ -236,4 +236,4 @@ def test_linux_gets_what_vela_writes_for_it(tmp_path):
         port.encode(x).numpy() for port, x in zip(program.inputs, noise(program), strict=True)
     ]
     expected = [y.tobytes() for y in run_reference(program, stored)]
-    assert emulate_relocated(npu, program.target, stored) == expected
+    assert emulate(npu, program.target, stored) == expected

@@ -7,7 +7,6 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -21,7 +20,7 @@ from tosaic.program.schedule import Action, Arena, Copy, CpuCall, NpuCall, Repea
 from tosaic.program.signature import Signature
 from tosaic.targets import EthosU
 from tosaic.targets.allocation import aligned
-from tosaic.targets.cpu import Routine, c_source
+from tosaic.targets.cpu import Routine, c_source, c_templates
 
 _MOST_IN_SOURCE = 8 << 20
 """Larger weights go in a binary file: GCC takes about 100 bytes of memory for each in an array."""
@@ -129,13 +128,7 @@ def c_bundle(
     places = {key: f"(const void *)({name}_weights + {at})" for key, at in weights.tables.items()}
     weights_file = f"{name}_weights.bin" if len(weights.data) > _MOST_IN_SOURCE else None
 
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
+    environment = c_templates(__package__)
     environment.filters |= {"values": c_syntax.initialiser, "float": c_syntax.float_literal}
     environment.tests |= {
         "copy": lambda x: isinstance(x, Copy),

@@ -5,7 +5,7 @@ offsets that the command stream uses. CPU steps are built-in operators, whose te
 interpreter places. State lives in resource variables around them all.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -16,12 +16,11 @@ from tosaic.export.tflite_writer import UNPLANNED, Model, Spec, Subgraph
 from tosaic.ports.camera import WHITE
 from tosaic.ports.port import Port, State
 from tosaic.program import Executable, Method
+from tosaic.program.executable import Ports
 from tosaic.program.memory import with_unread_inputs
 from tosaic.program.steps import CpuStep, TosaStep
 from tosaic.targets import EthosU
 from tosaic.targets.ethos_u.vela.compiler import NpuProgram
-
-_Ports = Sequence[Port | State]
 
 
 def tflite_file(executable: Executable) -> bytes:
@@ -30,7 +29,7 @@ def tflite_file(executable: Executable) -> bytes:
     method, model = executable.methods[executable.main], Model()
     signature, main = method.signature, model.subgraph()
     reads, writes = executable.slots(signature.reads), executable.slots(signature.writes)
-    steps = _Steps(main, method, target, signature.inputs + reads, signature.outputs + writes)
+    steps = _Steps(main, method, target, *executable.graph_ports(executable.main))
 
     if slots := list(dict.fromkeys(reads + writes)):
         initialiser = model.subgraph()
@@ -73,7 +72,7 @@ class _Steps:
     """
 
     def __init__(
-        self, main: Subgraph, method: Method, target: EthosU, inputs: _Ports, outputs: _Ports
+        self, main: Subgraph, method: Method, target: EthosU, inputs: Ports, outputs: Ports
     ) -> None:
         self._main, self._method = main, method
         self._ports = dict(enumerate(inputs)) | dict(zip(method.results, outputs, strict=True))

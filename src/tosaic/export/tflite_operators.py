@@ -1,6 +1,6 @@
 """A CPU step as TFLite Micro's built-in operators.
 
-Reals are computed in float32, as the C bundle computes them, and so are truths, as 0 and 1. The
+Reals are computed in float32, as the C bundle computes them, and so are booleans, as 0 and 1. The
 kernels round and sum in their own ways, so a result may differ from `program.run` by one step.
 """
 
@@ -53,7 +53,7 @@ class _NoBuiltin(Exception):
 
 
 def spec_of(node: Node) -> Spec:
-    """As it is stored. A truth is a byte."""
+    """As it is stored. A boolean is a byte."""
     dtype = "int8" if node.dtype is DType.BOOL else str(node.dtype)
     if node.type.quant is None:
         return Spec(node.shape, dtype)
@@ -226,8 +226,8 @@ def _compare(b: Builtins, op: ops.Compare, shape: _Shape, x: int, y: int) -> int
 
 @_lowers(ops.Where)
 def _where(b: Builtins, op: Op, shape: _Shape, condition: int, yes: int, no: int) -> int:
-    truth = b("GREATER", b.specs[condition].shape, condition, 0.0)
-    return b("SELECT_V2", shape, truth, yes, no, like=1)
+    mask = b("GREATER", b.specs[condition].shape, condition, 0.0)
+    return b("SELECT_V2", shape, mask, yes, no, like=1)
 
 
 @_lowers(ops.Cast)

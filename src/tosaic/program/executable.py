@@ -7,12 +7,14 @@ from torch import Tensor
 
 from tosaic.errors import InvalidInput
 from tosaic.ir import FORWARD
-from tosaic.ports.port import State
+from tosaic.ports.port import Port, State
 from tosaic.program.inlining import inlined
 from tosaic.program.signature import Signature
 from tosaic.program.steps import Step, TosaStep
 from tosaic.targets import Target
 from tosaic.targets.ethos_u.vela.compiler import NpuProgram
+
+Ports = tuple[Port | State, ...]
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,12 @@ class Executable:
         by_name = {state.name: state for state in self.state}
         return tuple(by_name[name] for name in names)
 
+    def graph_ports(self, name: str) -> tuple[Ports, Ports]:
+        """What a method's steps take and give: its ports, and then its state."""
+        signature = self.methods[name].signature
+        reads, writes = self.slots(signature.reads), self.slots(signature.writes)
+        return signature.inputs + reads, signature.outputs + writes
+
     def tosa(self, name: str) -> bytes:
         """A method as one TOSA graph. Empty if the CPU computes some of it."""
         method = self.methods[name]
@@ -73,10 +81,7 @@ class Executable:
         steps = [step for step in method.steps if type(step) is TosaStep]
         if len(steps) < len(method.steps):
             return b""
-        signature = method.signature
-        inputs = signature.inputs + self.slots(signature.reads)
-        outputs = signature.outputs + self.slots(signature.writes)
-        return inlined(steps, method.results, inputs, outputs)
+        return inlined(steps, method.results, *self.graph_ports(name))
 
     def npu_programs(self) -> Iterator[NpuProgram]:
         for method in self.methods.values():

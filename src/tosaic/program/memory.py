@@ -5,7 +5,7 @@ firmware may lend the arena to another model between calls.
 """
 
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from itertools import accumulate
 from weakref import WeakKeyDictionary
@@ -13,12 +13,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from tosaic.ports.port import Port, State
-from tosaic.program.executable import Executable, Method
+from tosaic.program.executable import Executable
 from tosaic.program.schedule import Arena, NpuCall, schedule
 from tosaic.program.steps import CpuStep, TosaStep
 from tosaic.targets import EthosU
 from tosaic.targets.allocation import aligned
-from tosaic.targets.ethos_u.stream.state import relocate_state
 from tosaic.targets.ethos_u.vela.compiler import NpuProgram
 
 CACHE_LINE = 32
@@ -65,7 +64,7 @@ def plan_memory(executable: Executable) -> MemoryPlan | None:
     if not (isinstance(target, EthosU) and built):
         return None
     if executable not in _plans:
-        arenas = {name: _arena(executable, x, target) for name, x in executable.methods.items()}
+        arenas = {name: _arena(executable, name, target) for name in executable.methods}
         calls = [x for arena in arenas.values() for x in arena.calls if isinstance(x, NpuCall)]
         streams = sum(len(call.npu.command_stream) for call in calls)
         weights = sum(map(len, {call.npu.weights for call in calls}))
@@ -106,18 +105,11 @@ def stored_bytes(port: Port | State) -> int:
     return math.prod(port.device_shape) * np.dtype(port.dtype).itemsize
 
 
-def _arena(executable: Executable, method: Method, target: EthosU) -> Arena:
-    def relocate(
-        npu: NpuProgram, reads: Mapping[int, int], writes: Mapping[int, int]
-    ) -> NpuProgram:
-        return relocate_state(npu, target, reads, writes)
-
-    signature = method.signature
-    inputs = enumerate(signature.inputs + executable.slots(signature.reads))
-    outputs = signature.outputs + executable.slots(signature.writes)
-    ports = [*inputs, *zip(method.results, outputs, strict=True)]
+def _arena(executable: Executable, name: str, target: EthosU) -> Arena:
+    method, (inputs, outputs) = executable.methods[name], executable.graph_ports(name)
+    ports = [*enumerate(inputs), *zip(method.results, outputs, strict=True)]
     sizes = {tensor: stored_bytes(port) for tensor, port in ports}
-    return schedule(method, sizes, slot_offsets(executable.state), relocate)
+    return schedule(method, sizes, slot_offsets(executable.state), target)
 
 
 def with_unread_inputs(

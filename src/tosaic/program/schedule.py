@@ -4,7 +4,7 @@ An NPU step's working memory starts the arena, and Vela has fixed its ports with
 stays at such a port if no other NPU step runs while it is needed. Otherwise it is copied.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
@@ -12,8 +12,10 @@ from typing import Literal
 from tosaic.errors import BackendError
 from tosaic.program.executable import Method
 from tosaic.program.steps import CpuStep, Repetition, TosaStep
+from tosaic.targets import EthosU
 from tosaic.targets.allocation import Allocator
 from tosaic.targets.cpu import Routine, primitives
+from tosaic.targets.ethos_u.stream.state import relocate_state
 from tosaic.targets.ethos_u.vela.compiler import ARENA_REGION, NpuProgram, Placement
 
 
@@ -55,8 +57,6 @@ class Repeat:
 
 
 Action = Copy | NpuCall | CpuCall | Repeat
-Relocate = Callable[[NpuProgram, Mapping[int, int], Mapping[int, int]], NpuProgram]
-"""Moves some of a stream's inputs and outputs to those offsets in the state's region."""
 
 
 @dataclass(frozen=True)
@@ -93,17 +93,17 @@ def _cpu_cycles(action: Action) -> float:
 
 
 def schedule(
-    method: Method, sizes: Mapping[int, int], slots: Mapping[str, int], relocate: Relocate
+    method: Method, sizes: Mapping[int, int], slots: Mapping[str, int], target: EthosU
 ) -> Arena:
     """`sizes` has the bytes of the method's inputs and results, and `slots` the state's offsets."""
-    return _Planner(method, sizes, slots, relocate).arena()
+    return _Planner(method, sizes, slots, target).arena()
 
 
 class _Planner:
     """Time 0 is when the caller writes the inputs, and step i runs at time i + 1."""
 
     def __init__(
-        self, method: Method, sizes: Mapping[int, int], slots: Mapping[str, int], relocate: Relocate
+        self, method: Method, sizes: Mapping[int, int], slots: Mapping[str, int], target: EthosU
     ) -> None:
         self._method, signature = method, method.signature
         self._sizes, self._born = dict(sizes), dict.fromkeys(sizes, 0)
@@ -131,7 +131,7 @@ class _Planner:
                 assert isinstance(step, TosaStep) and step.npu
                 self._check(step, step.npu)
                 reads, writes = map(self._in_state, (step.inputs, step.outputs))
-                self._streams[time] = relocate(step.npu, reads, writes)
+                self._streams[time] = relocate_state(step.npu, target, reads, writes)
                 made = [y.size for y in step.npu.outputs]
             self._sizes.update(zip(step.outputs, made, strict=True))
 

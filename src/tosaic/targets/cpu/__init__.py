@@ -2,13 +2,14 @@
 
 from tosaic.targets.cpu.kernels import Routine
 from tosaic.targets.cpu.lowering import has_kernel, lower, stored_type
-from tosaic.targets.cpu.source import CSource, c_source
+from tosaic.targets.cpu.source import CSource, c_source, c_templates
 from tosaic.targets.cpu.tables import is_table, quantise_tables
 
 __all__ = [
     "CSource",
     "Routine",
     "c_source",
+    "c_templates",
     "has_kernel",
     "is_table",
     "lower",

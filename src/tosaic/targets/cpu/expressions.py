@@ -33,7 +33,7 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Expr:
-    """Equal expressions are one object. A truth is the integer 0 or 1."""
+    """Equal expressions are one object. A boolean is the integer 0 or 1."""
 
     op: str
     args: tuple["Expr", ...]
@@ -92,11 +92,11 @@ class Expr:
 
     def __lt__(self, other: "Value") -> "Expr":
         x, y = _alike(self, other)
-        return _truth("less", x, y, always=x.high < y.low, never=x.low >= y.high)
+        return _comparison("less", x, y, always=x.high < y.low, never=x.low >= y.high)
 
     def __le__(self, other: "Value") -> "Expr":
         x, y = _alike(self, other)
-        return _truth("at_most", x, y, always=x.high <= y.low, never=x.low > y.high)
+        return _comparison("at_most", x, y, always=x.high <= y.low, never=x.low > y.high)
 
     def __gt__(self, other: "Value") -> "Expr":
         return literal(other) < self
@@ -193,7 +193,7 @@ def clamp(x: Expr, low: Value, high: Value) -> Expr:
 
 
 def equal(x: Value, y: Value) -> Expr:
-    return _truth("equal", *_alike(x, y), always=False, never=False)
+    return _comparison("equal", *_alike(x, y), always=False, never=False)
 
 
 def select(condition: Expr, yes: Value, no: Value) -> Expr:
@@ -272,7 +272,7 @@ def _quotient(x: Expr, divisor: int) -> Expr:
     return make("quotient", x, literal(divisor), low=low, high=high)
 
 
-def _truth(op: str, x: Expr, y: Expr, always: bool, never: bool) -> Expr:
+def _comparison(op: str, x: Expr, y: Expr, always: bool, never: bool) -> Expr:
     if always or never:
         return literal(int(always))
     return make(op, x, y, real=False, low=0, high=1)

@@ -22,7 +22,7 @@ def has_kernel(op: Op) -> bool:
 
 
 def stored_type(node: Node) -> TensorType:
-    """A truth takes a byte."""
+    """A boolean takes a byte."""
     return replace(node.type, dtype=DType.INT8) if node.dtype is DType.BOOL else node.type
 
 

@@ -326,9 +326,9 @@ def _top_k(b: Builder, op: host.TopK, out: TensorType, x: Lazy, count: Lazy) -> 
 
 @lowers(host.Nonzero)
 def _nonzero(b: Builder, op: host.Nonzero, out: TensorType, mask: Lazy) -> Lazy:
-    size, truths = mask.type.size, mask.to(TensorType((), DType.INT8))
+    size, flags = mask.type.size, mask.to(TensorType((), DType.INT8))
     cycles = size * _SCAN_CYCLES + op.capacity * 2
-    return b.call(op, [truths], out, "tosaic_nonzero", lambda x: (x, size, op.capacity), cycles)
+    return b.call(op, [flags], out, "tosaic_nonzero", lambda x: (x, size, op.capacity), cycles)
 
 
 @lowers(host.Nms)

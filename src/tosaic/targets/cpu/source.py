@@ -27,6 +27,17 @@ class CSource:
     """Of the functions that the user must supply. The text declares them too."""
 
 
+def c_templates(package: str) -> jinja2.Environment:
+    """Those in a package's `templates` folder. A line that holds only a tag leaves no trace."""
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader(package),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+
+
 def c_source(routines: Mapping[str, Routine], stored: Mapping[bytes, str] | None = None) -> CSource:
     """Equal constants are stored once, whichever routines read them.
 
@@ -46,18 +57,15 @@ def c_source(routines: Mapping[str, Routine], stored: Mapping[bytes, str] | None
         k for routine in routines.values() for k in routine.nested_kernels() if isinstance(k, Call)
     ]
     prototypes = tuple(dict.fromkeys(_prototype(k) for k in calls if isinstance(k.op, Custom)))
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    text = environment.get_template("library.c.jinja").render(
-        called={k.function for k in calls},
-        prototypes=prototypes,
-        constants=constants,
-        functions=["\n".join(_function(name, x, names)) for name, x in routines.items()],
+    text = (
+        c_templates(__package__)
+        .get_template("library.c.jinja")
+        .render(
+            called={k.function for k in calls},
+            prototypes=prototypes,
+            constants=constants,
+            functions=["\n".join(_function(name, x, names)) for name, x in routines.items()],
+        )
     )
     return CSource(text, prototypes)
 

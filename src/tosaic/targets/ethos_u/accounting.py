@@ -7,6 +7,7 @@ import numpy as np
 
 from tosaic import tosa
 from tosaic.ir import Graph, Node, Origin, port_origin
+from tosaic.targets.allocation import ALIGNMENT
 from tosaic.targets.built import Built
 from tosaic.targets.costs import Cost
 from tosaic.targets.ethos_u.stream.decoder import decode
@@ -16,8 +17,6 @@ from tosaic.targets.ethos_u.stream.operations import CONSTANTS, Operation, Span,
 from tosaic.targets.ethos_u.system import EthosU
 from tosaic.targets.ethos_u.vela.layers import NpuLayer
 
-_ALIGNMENT = 16
-"""Vela begins each constant at a multiple of this."""
 _SHORT_CYCLES = 500
 """In Vela's estimate, a convolution of one pixel and a few channels takes 175 to 540 cycles."""
 _FEW_PIXELS = 8
@@ -50,15 +49,15 @@ def costs(functions: Iterable[Built], target: EthosU) -> Iterator[Cost]:
 
 
 class _Counted:
-    """Which parts of the constants have been counted."""
+    """Which parts of the constants have been counted. Vela aligns each constant's start."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._new = size, np.ones(-(-size // _ALIGNMENT), np.bool_)
+        self._size, self._new = size, np.ones(-(-size // ALIGNMENT), np.bool_)
 
     def add(self, span: Span) -> int:
         """How many bytes had not been."""
-        first, last = span.start // _ALIGNMENT, -(-span.stop // _ALIGNMENT)
-        sizes = np.diff(np.minimum(_ALIGNMENT * np.arange(first, last + 1), self._size))
+        first, last = span.start // ALIGNMENT, -(-span.stop // ALIGNMENT)
+        sizes = np.diff(np.minimum(ALIGNMENT * np.arange(first, last + 1), self._size))
         count = int(sizes[self._new[first:last]].sum())
         self._new[first:last] = False
         return count

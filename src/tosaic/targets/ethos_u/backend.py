@@ -19,9 +19,15 @@ from tosaic.targets.ethos_u.legalize import legalization
 from tosaic.targets.ethos_u.lowering import EthosULowering
 from tosaic.targets.ethos_u.prefetching import forecasted, prefetched
 from tosaic.targets.ethos_u.recovery import recover
-from tosaic.targets.ethos_u.stream import emulation_work, link, share_encodings, time_stream
+from tosaic.targets.ethos_u.stream import (
+    NotModelled,
+    emulation_work,
+    link,
+    share_encodings,
+    time_stream,
+)
 from tosaic.targets.ethos_u.system import EthosU
-from tosaic.targets.ethos_u.verification import Miscompiled, NotModelled, mismatch, verify
+from tosaic.targets.ethos_u.verification import Miscompiled, mismatch, verify
 from tosaic.targets.timeline import Timeline
 
 MAX_WORK = 10**9

@@ -25,6 +25,7 @@ from tosaic.ops import (
 )
 from tosaic.ops.memory import in_place
 from tosaic.quantize import CostModel, Width
+from tosaic.targets.allocation import aligned
 from tosaic.targets.ethos_u import limits
 from tosaic.targets.ethos_u.system import EthosU
 
@@ -125,15 +126,17 @@ class Convolution:
 
     @property
     def _results(self) -> int:
-        return self.height * self.width * _up(self.outputs, 8)
+        return self.height * self.width * aligned(self.outputs, 8)
 
     def multiplying(self, npu: EthosU) -> float:
         depth = 8 if npu.macs <= 256 else 16
         pixels = max(npu.macs // 8 // depth, 1)
         microblocks = max(self.height * math.ceil(self.width / pixels), _LEAST_MICROBLOCKS)
-        steps = _up(self.taps, 4) * math.ceil(max(self.inputs, 1) / 8)
+        steps = aligned(self.taps, 4) * math.ceil(max(self.inputs, 1) / 8)
         if self.inputs:
-            steps = min(steps, self.taps * _up(self.inputs, 8 if npu.family == "u85" else 32) // 8)
+            steps = min(
+                steps, self.taps * aligned(self.inputs, 8 if npu.family == "u85" else 32) // 8
+            )
         sparse = npu.family == "u85" and self.inputs in (1, 2)  # Half of each four lanes are zero.
         return (
             microblocks * math.ceil(self.outputs / depth) * steps * self.bytes_each / (1 + sparse)
@@ -146,7 +149,7 @@ class Convolution:
         read = self.input_bytes * min(self.taps ** (1 / 3), _MOST_REREADS)
         read *= math.ceil(self.outputs / (16 if self.taps > 1 else 32)) if self.inputs else 1
         depth = self.inputs or self.outputs
-        used = BRICK if npu.family == "u85" else min(_up(depth, 8), 32)
+        used = BRICK if npu.family == "u85" else min(aligned(depth, 8), 32)
         whole = self.source == "bricks" or depth * self.bytes_each == used
         if self.source == "arena" and npu.dedicated_sram:
             return read * (1 if whole else 128 / used) / npu.stream_rate(_WEIGHTS_IN_FLIGHT)
@@ -200,7 +203,3 @@ def pooling(npu: EthosU, elements: int, taps: int) -> float:
 def stays_in_sram(npu: EthosU, size: int) -> bool:
     """Past this, Vela works in stripes, which a reshape or a concatenation would prevent."""
     return npu.arena_cache_size is None or size <= 0.9 * npu.arena_cache_size
-
-
-def _up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple

@@ -11,15 +11,10 @@ from tosaic.errors import BackendError
 from tosaic.ir import DType, Graph, Node, rebuild
 from tosaic.targets.built import Built
 from tosaic.targets.ethos_u.idioms import copied
+from tosaic.targets.ethos_u.stream import NotModelled
 from tosaic.targets.ethos_u.system import EthosU
 from tosaic.targets.ethos_u.vela.compiler import NpuProgram, compile_for_npu
-from tosaic.targets.ethos_u.verification import (
-    Miscompiled,
-    NotModelled,
-    is_stored,
-    mismatch,
-    verify,
-)
+from tosaic.targets.ethos_u.verification import Miscompiled, is_stored, mismatch, verify
 from tosaic.tosa import Concat, Slice, serialize
 
 _ISOLATIONS = 3

@@ -14,8 +14,6 @@ from tosaic.targets.ethos_u.stream import InvalidStream, NotModelled, emulate, f
 from tosaic.targets.ethos_u.system import EthosU
 from tosaic.targets.ethos_u.vela.compiler import NpuProgram, compile_for_npu
 
-__all__ = ["Miscompiled", "NotModelled", "is_stored", "mismatch", "verify"]
-
 _FIX = "write that layer another way, or choose another precision for it; and please report this"
 
 

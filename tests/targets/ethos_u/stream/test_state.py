@@ -8,8 +8,8 @@ from tests.support.tosa_graphs import ADD, I8, I32, given, rescale
 from tests.targets.ethos_u.stream.programs import TARGETS, compiled, layer, network, reference
 from tosaic import tosa
 from tosaic.ir import Graph
-from tosaic.targets.ethos_u.stream import find_hazards
-from tosaic.targets.ethos_u.stream.state import STATE, emulate_relocated, relocate_state
+from tosaic.targets.ethos_u.stream import emulate, find_hazards
+from tosaic.targets.ethos_u.stream.state import STATE, relocate_state
 from tosaic.targets.ethos_u.vela.compiler import compile_for_npu
 
 
@@ -27,7 +27,7 @@ def relocated(graph, npu, target, reads, writes):
         for x in graph.inputs
     ]
     expected = [y.tobytes() for y in reference(graph, inputs)]
-    assert emulate_relocated(moved, target, inputs) == expected
+    assert emulate(moved, target, inputs) == expected
     assert not find_hazards(moved, target)
     assert moved.scratch_bytes <= npu.scratch_bytes
     return moved

@@ -22,7 +22,7 @@ from tosaic.targets.ethos_u.stream.operations import (
     Span,
     Transfer,
 )
-from tosaic.targets.ethos_u.vela.compiler import NpuProgram, Placement
+from tosaic.targets.ethos_u.vela.compiler import NpuProgram
 
 NEVER = 1 << 60
 
@@ -74,7 +74,7 @@ def find_webs(
     before, after = (Lifetime(time, NEVER, time, time) for time in (-1, len(instructions) + 1))
     for position, place in enumerate(npu.inputs):
         if place:
-            flow.write(Web(_span(place), before, inputs=[position]), [whole(_span(place))])
+            flow.write(Web(Span.of(place), before, inputs=[position]), [whole(Span.of(place))])
     for index, lifetime in enumerate(_lifetimes(instructions, hardware)):
         for access, blocks, writes in _accesses(index, instructions[index], lifetime):
             if writes:
@@ -82,7 +82,7 @@ def find_webs(
             else:
                 flow.read(Web(access.span, lifetime, reads=[access]), blocks)
     for position, place in enumerate(npu.outputs):
-        flow.read(Web(_span(place), after, outputs=[position]), [whole(_span(place))])
+        flow.read(Web(Span.of(place), after, outputs=[position]), [whole(Span.of(place))])
     return flow.webs()
 
 
@@ -199,10 +199,6 @@ def _accesses(
         if isinstance(x, FeatureMap) and x.region == ARENA and x.tiles:
             registers, span = tuple(t.register for t in x.tiles), _hull([t.span for t in x.tiles])
             yield Access(index, registers, padded(span, x), lifetime, x), list(blocks_of(x)), writes
-
-
-def _span(place: Placement) -> Span:
-    return Span(place.region, place.offset, place.offset + place.size)
 
 
 def _hull(spans: Sequence[Span]) -> Span:

@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tosaic.targets.allocation import aligned
 from tosaic.targets.ethos_u.stream import arithmetic
 from tosaic.targets.ethos_u.stream.decoder import decode
 from tosaic.targets.ethos_u.stream.errors import InvalidStream
 from tosaic.targets.ethos_u.stream.hardware import TABLE_BYTES, Hardware
 from tosaic.targets.ethos_u.stream.memory import Bytes, Memory, Values, noise
 from tosaic.targets.ethos_u.stream.operations import (
+    CACHE,
     Chained,
     Compute,
     FeatureMap,
@@ -30,7 +32,7 @@ from tosaic.targets.ethos_u.stream.operations import (
 from tosaic.targets.ethos_u.stream.weight_order import WeightLayout
 from tosaic.targets.ethos_u.stream.weights import WeightDecoder, load_scales
 from tosaic.targets.ethos_u.system import EthosU
-from tosaic.targets.ethos_u.vela.compiler import NpuProgram, Placement
+from tosaic.targets.ethos_u.vela.compiler import NpuProgram
 
 _INT32 = -(1 << 31), (1 << 31) - 1
 _COMBINE: dict[Function, np.ufunc] = {Function.MAX_POOL: np.maximum, Function.MIN_POOL: np.minimum}
@@ -38,14 +40,18 @@ _COMBINE: dict[Function, np.ufunc] = {Function.MAX_POOL: np.maximum, Function.MI
 
 
 def emulate(npu: NpuProgram, target: EthosU, inputs: Sequence[NDArray[Any]]) -> list[bytes]:
-    """The bytes of each output, from each input's stored array."""
-    working = noise(npu.scratch_bytes), noise(npu.fast_scratch_bytes)
-    emulator = Emulator(target, [np.frombuffer(npu.weights, np.uint8), *working])
+    """The bytes of each output, from each input's stored array. Ports may lie in any region."""
+    ports = [Span.of(place) for place in (*npu.inputs, *npu.outputs) if place]
+    sizes = [npu.scratch_bytes, npu.fast_scratch_bytes]
+    for region in range(CACHE + 1, max((x.region for x in ports), default=0) + 1):
+        sizes.append(aligned(max((x.stop for x in ports if x.region == region), default=0)))
+    emulator = Emulator(target, [np.frombuffer(npu.weights, np.uint8), *map(noise, sizes)])
     for place, x in zip(npu.inputs, inputs, strict=True):
         if place:
-            emulator.memory.write(_span(place, x.nbytes), np.frombuffer(x.tobytes(), np.uint8))
+            span = Span(place.region, place.offset, place.offset + x.nbytes)
+            emulator.memory.write(span, np.frombuffer(x.tobytes(), np.uint8))
     emulator.run(npu.command_stream)
-    return [emulator.memory.read(_span(y, y.size)).tobytes() for y in npu.outputs]
+    return [emulator.memory.read(Span.of(y)).tobytes() for y in npu.outputs]
 
 
 def emulation_work(npu: NpuProgram, target: EthosU) -> int:
@@ -58,10 +64,6 @@ def emulation_work(npu: NpuProgram, target: EthosU) -> int:
                 decoded.add(operation.weights)
                 work += WeightLayout.of(operation).size
     return work
-
-
-def _span(place: Placement, size: int) -> Span:
-    return Span(place.region, place.offset, place.offset + size)
 
 
 class Emulator:

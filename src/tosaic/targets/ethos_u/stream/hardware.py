@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from tosaic.targets.ethos_u.system import EthosU
 
-ALIGNMENT = 16
-"""Of encoded weights, scales and transfers."""
 OUTSTANDING_KERNELS = 2
 """Compute operations in flight. A further one is issued only when the oldest has finished."""
+SCALE_BYTES = 10
+"""Each output channel's bias, multiplier and shift (`EncodeBias32`)."""
+SUBKERNEL = 8
+"""A larger kernel is applied in parts of at most so many rows and columns."""
 TABLE_BYTES = 2048
 """Of the NPU's own memory, for lookup tables."""
 

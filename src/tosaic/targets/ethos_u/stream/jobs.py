@@ -7,21 +7,23 @@ from typing import NamedTuple
 
 from tosaic.targets.ethos_u.stream import throughput
 from tosaic.targets.ethos_u.stream.buses import Bus, Channel, MemorySystem
+from tosaic.targets.ethos_u.stream.hardware import SCALE_BYTES, SUBKERNEL
 from tosaic.targets.ethos_u.stream.operations import (
     BRICK,
     CONSTANTS,
+    MIXES_CHANNELS,
     TABLES,
     Compute,
     FeatureMap,
     Transfer,
     Volume,
 )
-from tosaic.targets.ethos_u.stream.throughput import MIXES_CHANNELS, SUBKERNEL, clipped, count
+from tosaic.targets.ethos_u.stream.throughput import clipped, count
 
 _WORD_BYTES = 4
 _BLOCKS_IN_FLIGHT = 4
 """A block passes through reading, the MACs, the output unit and writing, beside three others."""
-_SCALE_BYTES, _SCALE_BUFFER_BYTES = 10, 256
+_SCALE_BUFFER_BYTES = 256
 
 
 class Job(NamedTuple):
@@ -96,7 +98,7 @@ class Jobs:
         macs, scaling = throughput.mac_cycles(first, hardware), each * math.prod(block)
         if first.weights and first.channel_scales:
             latency = self._buses[first.channel_scales.spans[0].region].read_latency
-            scaling = max(scaling, block[2] * _SCALE_BYTES / _SCALE_BUFFER_BYTES * latency)
+            scaling = max(scaling, block[2] * SCALE_BYTES / _SCALE_BUFFER_BYTES * latency)
         issue = (abs(write - read) * (blocks > 1) + macs + scaling) / _BLOCKS_IN_FLIGHT
         faster, slower = sorted((max(macs, issue), max(scaling, issue)))
         return read + blocks * slower + faster + write

@@ -4,9 +4,10 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from tosaic.targets.allocation import ALIGNMENT
 from tosaic.targets.ethos_u.stream.decoder import decode
 from tosaic.targets.ethos_u.stream.editor import assemble, disassemble
-from tosaic.targets.ethos_u.stream.hardware import ALIGNMENT, Hardware
+from tosaic.targets.ethos_u.stream.hardware import Hardware
 from tosaic.targets.ethos_u.stream.operations import CONSTANTS, Span
 from tosaic.targets.ethos_u.system import EthosU
 from tosaic.targets.ethos_u.vela.compiler import NpuProgram
@@ -40,7 +41,7 @@ class _Pool:
 def _relocated(npu: NpuProgram, hardware: Hardware, pool: _Pool) -> bytes:
     decoded = decode(npu.command_stream, hardware)
     instructions = disassemble(decoded)
-    pieces = merged(s for x in instructions for s in x.operands.values() if s.region == CONSTANTS)
+    pieces = _merged(s for x in instructions for s in x.operands.values() if s.region == CONSTANTS)
     starts = [piece.start for piece in pieces]
     shifts = [pool.add(npu.weights, piece) - piece.start for piece in pieces]
 
@@ -52,7 +53,7 @@ def _relocated(npu: NpuProgram, hardware: Hardware, pool: _Pool) -> bytes:
     return assemble((x.moved(place) for x in instructions), decoded.stream)
 
 
-def merged(spans: Iterable[Span]) -> list[Span]:
+def _merged(spans: Iterable[Span]) -> list[Span]:
     """In order, with those that overlap joined into one."""
     pieces: list[Span] = []
     for span in sorted(set(spans)):

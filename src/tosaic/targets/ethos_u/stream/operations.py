@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from tosaic.targets.ethos_u.vela.compiler import Placement
+
 Pair = tuple[int, int]
 """Rows, columns."""
 Volume = tuple[int, int, int]
@@ -22,6 +24,10 @@ class Span(NamedTuple):
     region: int
     start: int
     stop: int
+
+    @classmethod
+    def of(cls, port: Placement) -> "Span":
+        return cls(port.region, port.offset, port.offset + port.size)
 
     @property
     def size(self) -> int:
@@ -175,6 +181,10 @@ class Function(Enum):
     XOR = auto()
     NOT = auto()
     AND_NOT = auto()
+
+
+MIXES_CHANNELS = (Function.CONV, Function.MATMUL, Function.REDUCE_SUM)
+"""Each of their results reads every input channel."""
 
 
 @dataclass(slots=True, kw_only=True)

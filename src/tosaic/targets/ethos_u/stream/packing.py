@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from tosaic.targets.allocation import ALIGNMENT, aligned
 from tosaic.targets.ethos_u.stream.dataflow import Web, joined
-from tosaic.targets.ethos_u.stream.hardware import ALIGNMENT
+
+__all__ = ["aligned", "pack"]
 
 
 def pack(webs: Sequence[Web]) -> tuple[int, dict[Web, int]]:
@@ -63,7 +65,3 @@ def _meet(lifetimes: NDArray[np.int64], web: Web) -> NDArray[np.bool_]:
     after = (own.last < first) & (own.drained < first_transfer)
     meet: NDArray[np.bool_] = ~(before | after)
     return meet
-
-
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT

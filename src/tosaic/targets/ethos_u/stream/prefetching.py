@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tosaic.targets.allocation import ALIGNMENT, aligned
 from tosaic.targets.ethos_u.stream.buffering import Copy, Demand, Dma, Item, Load, Plan, Planner
 from tosaic.targets.ethos_u.stream.buses import Channel, MemorySystem
 from tosaic.targets.ethos_u.stream.decoder import Decoded, decode
 from tosaic.targets.ethos_u.stream.editor import Instruction, assemble, disassemble, region_register
-from tosaic.targets.ethos_u.stream.hardware import ALIGNMENT
 from tosaic.targets.ethos_u.stream.hazards import with_waits
 from tosaic.targets.ethos_u.stream.jobs import Jobs
 from tosaic.targets.ethos_u.stream.liveness import occupied_pages
@@ -28,8 +28,6 @@ _MOST_PAGES = 4096
 """SRAM is planned in pages. With this many, rounding wastes under 0.03% of it for each buffer."""
 _TRANSFER_WORDS = 8
 """Three addresses or lengths of two words each, a wait, and the command."""
-
-
 _WORTHS = (0.25, 0, 0.5)
 """For `Planner`. The first is the best single value on the benchmark's CNNs; each wins on some."""
 _SAME = 1.005
@@ -82,11 +80,11 @@ class _Rewriter:
         self._stages = list(stages_of(disassemble(direct)))
         items = _items(self._stages)
         self.useful_spare = min(spare, sum(x.size for x in items))
-        self._page = _aligned((self._size + self.useful_spare) // _MOST_PAGES + 1)
+        self._page = aligned((self._size + self.useful_spare) // _MOST_PAGES + 1)
         self._occupied = occupied_pages(
             [[x.operation for x in stage.instructions] for stage in self._stages],
             Span(self._region, 0, self._size),
-            [Span(y.region, y.offset, y.offset + y.size) for y in npu.outputs],
+            [Span.of(y) for y in npu.outputs],
             self._page,
         )
         flash = system.regions[CONSTANTS]
@@ -182,7 +180,7 @@ def _runs(spans: Iterable[Span]) -> list[Span]:
     """The fewest aligned spans that hold them, and nothing else but their padding."""
     runs: list[Span] = []
     for region, start, stop in sorted(spans):
-        start, stop = start - start % ALIGNMENT, _aligned(stop)
+        start, stop = start - start % ALIGNMENT, aligned(stop)
         if runs and start <= runs[-1].stop:
             start, stop = runs[-1].start, max(stop, runs.pop().stop)
         runs.append(Span(region, start, stop))
@@ -209,7 +207,3 @@ def _reading(instruction: Instruction, moves: Sequence[tuple[Span, Span]]) -> In
         }
         places |= found if len(found) == len(group) else {}
     return instruction.moved(places.get)
-
-
-def _aligned(size: int) -> int:
-    return size + -size % ALIGNMENT

@@ -8,21 +8,16 @@ the slot itself. Only addresses change. The rest of the arena is then packed, to
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from tosaic.targets.allocation import ALIGNMENT, aligned
 from tosaic.targets.ethos_u.stream.dataflow import Access, Web, find_webs
 from tosaic.targets.ethos_u.stream.decoder import decode
 from tosaic.targets.ethos_u.stream.editor import Instruction, assemble, disassemble
-from tosaic.targets.ethos_u.stream.emulator import Emulator
 from tosaic.targets.ethos_u.stream.errors import NotModelled
-from tosaic.targets.ethos_u.stream.hardware import ALIGNMENT, Hardware
+from tosaic.targets.ethos_u.stream.hardware import Hardware
 from tosaic.targets.ethos_u.stream.hazards import find_hazards
-from tosaic.targets.ethos_u.stream.memory import noise
 from tosaic.targets.ethos_u.stream.operations import ARENA, Compute, Span
-from tosaic.targets.ethos_u.stream.packing import aligned, pack
+from tosaic.targets.ethos_u.stream.packing import pack
 from tosaic.targets.ethos_u.system import EthosU
 from tosaic.targets.ethos_u.vela.compiler import NpuProgram, Placement
 
@@ -52,22 +47,6 @@ def relocate_state(
         for slots, ports in ((reads, npu.inputs), (writes, npu.outputs))
     )
     return relocate_ports(npu, target, inputs, outputs)
-
-
-def emulate_relocated(
-    npu: NpuProgram, target: EthosU, inputs: Sequence[NDArray[Any]]
-) -> list[bytes]:
-    """As `emulate`, with ports in regions of their own."""
-    places = [x for x in (*npu.inputs, *npu.outputs) if x and x.region >= STATE]
-    count = 1 + max((x.region for x in places), default=0)
-    size = max((aligned(x.offset + x.size) for x in places), default=0)
-    sizes = [npu.scratch_bytes, npu.fast_scratch_bytes, *[size] * (count - STATE)]
-    regions = [np.frombuffer(npu.weights, np.uint8), *map(noise, sizes)]
-    for place, x in zip(npu.inputs, inputs, strict=True):
-        if place:
-            regions[place.region][place.offset :][: x.nbytes] = np.frombuffer(x.tobytes(), np.uint8)
-    Emulator(target, regions).run(npu.command_stream)
-    return [regions[y.region][y.offset :][: y.size].tobytes() for y in npu.outputs]
 
 
 @lru_cache(maxsize=4)  # Budgets, the report and the bundle each ask for every method's.

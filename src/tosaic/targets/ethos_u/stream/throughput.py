@@ -7,18 +7,15 @@ the rate of its older estimator, which is four times that of the newer.
 import math
 from collections.abc import Iterator
 
-from tosaic.targets.ethos_u.stream.hardware import Hardware
+from tosaic.targets.ethos_u.stream.hardware import SUBKERNEL, Hardware
 from tosaic.targets.ethos_u.stream.operations import (
+    MIXES_CHANNELS,
     Chained,
     Compute,
     FeatureMap,
     Function,
     Volume,
 )
-
-SUBKERNEL = 8
-"""A larger kernel is applied in parts of at most so many rows and columns."""
-MIXES_CHANNELS = (Function.CONV, Function.MATMUL, Function.REDUCE_SUM)
 
 _U55_OUTPUT = {
     #    unary, binary at 32 bits; product to 32 bits; product; sum; maximum pool; other; table

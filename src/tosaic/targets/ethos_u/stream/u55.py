@@ -9,6 +9,7 @@ from tosaic.targets.ethos_u.stream.commands import Command
 from tosaic.targets.ethos_u.stream.errors import NotModelled
 from tosaic.targets.ethos_u.stream.hardware import TABLE_BYTES, Hardware
 from tosaic.targets.ethos_u.stream.operations import (
+    MIXES_CHANNELS,
     TABLES,
     ChannelScales,
     Compute,
@@ -93,8 +94,7 @@ def compute(command: Command, r: Registers, hardware: Hardware) -> Compute:
         _read_elementwise(operation, r, output)
     else:
         operation.window = window = fields.window(r)
-        mixes_channels = function in (Function.CONV, Function.REDUCE_SUM)
-        depth = r["IFM_DEPTH_M1"] + 1 if mixes_channels else shape[2]
+        depth = r["IFM_DEPTH_M1"] + 1 if function in MIXES_CHANNELS else shape[2]
         operation.inputs = (_input(r, "IFM", fields.input_shape(window, shape, depth)),)
         if function is Function.SUM_POOL and any(map(any, window.padding)):
             operation.function = Function.AVERAGE_POOL  # With padding, the NPU itself divides.

@@ -9,6 +9,7 @@ from tosaic.targets.ethos_u.stream.commands import Command
 from tosaic.targets.ethos_u.stream.errors import NotModelled
 from tosaic.targets.ethos_u.stream.hardware import Hardware
 from tosaic.targets.ethos_u.stream.operations import (
+    MIXES_CHANNELS,
     TABLES,
     Chained,
     ChannelScales,
@@ -155,8 +156,7 @@ def _read_windowed(operation: Compute, r: Registers, hardware: Hardware) -> None
         raise NotModelled("an average of several pixels on Ethos-U85 is not modelled")
     if function in (Function.ARGMAX, Function.MATMUL) and min(window.taps) > 1:
         raise NotModelled(f"{function.name} over both axes is not modelled")
-    mixes_channels = function in (Function.CONV, Function.MATMUL, Function.REDUCE_SUM)
-    depth = r["IFM_DEPTH_M1"] + 1 if mixes_channels else shape[2]
+    depth = r["IFM_DEPTH_M1"] + 1 if function in MIXES_CHANNELS else shape[2]
     if function is not Function.NO_POOL:
         operation.inputs = (_input(r, "IFM", fields.input_shape(window, shape, depth)),)
     if function is Function.MATMUL:

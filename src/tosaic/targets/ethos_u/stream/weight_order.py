@@ -8,11 +8,10 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
+from tosaic.targets.ethos_u.stream.hardware import SUBKERNEL
 from tosaic.targets.ethos_u.stream.operations import Compute, FeatureMap, Function, Pair
 
 Order = NDArray[np.intp]
-_SUBKERNEL = 8
-"""A larger kernel is applied in parts of at most so many rows and columns."""
 _WIDEST_BLOCK = 128
 """No NPU reads more input channels at a time."""
 
@@ -124,7 +123,7 @@ class WeightLayout:
                 yield from ((y, x) for x in xs[left::sx][:: -1 if i % 2 else 1])
 
     def _subkernels(self) -> list[list[range]]:
-        return [_blocks(range(self.taps[i]), _SUBKERNEL // self.dilations[i]) for i in (0, 1)]
+        return [_blocks(range(self.taps[i]), SUBKERNEL // self.dilations[i]) for i in (0, 1)]
 
     def _taps(self, positions: Iterable[Pair], multiple: int, pause: int = 0) -> Order:
         """Padded to whole groups of `multiple`, each followed by `pause` more of padding."""

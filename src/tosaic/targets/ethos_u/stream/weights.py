@@ -13,14 +13,13 @@ from numpy.typing import NDArray
 
 from tosaic.targets.ethos_u.stream.arithmetic import wrapped
 from tosaic.targets.ethos_u.stream.errors import InvalidStream
-from tosaic.targets.ethos_u.stream.hardware import Hardware
+from tosaic.targets.ethos_u.stream.hardware import SCALE_BYTES, Hardware
 from tosaic.targets.ethos_u.stream.memory import Memory, Values
 from tosaic.targets.ethos_u.stream.operations import ChannelScales, Weights
 from tosaic.targets.ethos_u.stream.registers import signed
 from tosaic.targets.ethos_u.stream.weight_order import Order, WeightLayout
 
 _WORKER = Path(__file__).with_name("weight_worker.py")
-_RECORD_BYTES = 10
 _FAST_HEADER_BYTES = 32
 
 
@@ -95,7 +94,7 @@ def _decode_fast(stream: bytes) -> NDArray[np.int16]:
 
 def load_scales(memory: Memory, scales: ChannelScales, depth: int) -> tuple[Values, Values, Values]:
     """Each channel's bias, multiplier and shift."""
-    records, cores = np.empty((depth, _RECORD_BYTES), np.uint8), len(scales.spans)
+    records, cores = np.empty((depth, SCALE_BYTES), np.uint8), len(scales.spans)
     for core, span in enumerate(scales.spans[:depth]):
         share = records[core::cores]
         if span.size < share.size:
@@ -103,7 +102,7 @@ def load_scales(memory: Memory, scales: ChannelScales, depth: int) -> tuple[Valu
         share[...] = memory.read(span)[: share.size].reshape(share.shape)
 
     def column(offset: int, dtype: str) -> Values:
-        return np.ndarray(depth, dtype, records, offset, (_RECORD_BYTES,)).astype(np.int64)
+        return np.ndarray(depth, dtype, records, offset, (SCALE_BYTES,)).astype(np.int64)
 
     return (
         wrapped(column(0, "<i8"), 8 * scales.bias_bytes),
