@@ -16,6 +16,7 @@ from tests.support.compiled import Convolutions, camera, ear, notebook
 from tests.support.handmade import (
     awkward,
     cnn,
+    convolve,
     int8_input,
     noise,
     program_of,
@@ -26,6 +27,8 @@ from tests.support.recording_npu import DRIVER, WARNINGS, RecordingNpu, build_wi
 from tosaic import EthosU, tosa
 from tosaic.export import c_bundle
 from tosaic.ir import DType, Graph, Input, TensorType
+from tosaic.program import Method
+from tosaic.program.steps import Repetition
 
 HOSTILE_NAMES = ["*/ #error\n", "in-put", "IN.PUT", "", "int", "größe", "in_put_2"]
 
@@ -231,6 +234,26 @@ def test_methods_share_state(tmp_path, target):
     assert library.net_selftest() == 0
     npu.corrupt = True
     assert library.net_selftest() > 0
+
+
+def test_a_loop_may_start_one_value_from_the_state_and_store_another_there(tmp_path):
+    turn = tuple(int8_input(1, 1, 2, 8) for _ in range(3))
+    results = (convolve(tosa.Concat(3)(x, turn[2]), 8, seed=i) for i, x in enumerate(turn[:2]))
+    program = program_of(
+        Graph(turn, tuple(results)), "ethos-u55-128", state=streaming().executable.state
+    )
+    first, rows = program.inputs
+    signature = replace(
+        signature_of(program),
+        inputs=(first, replace(rows, shape=(2, 1, 2, 8), device_shape=(2, 1, 2, 8))),
+    )
+    step = program.executable.methods["forward"].only_step
+    loop = replace(step, inputs=(0, 2, 1), repetition=Repetition(2, reverse=False, stacked=False))
+    methods = {"forward": Method(signature, (loop,), loop.outputs[::-1])}
+    program = tosaic.Program(replace(program.executable, methods=methods), program.report)
+    program.export(tmp_path / "net.c")
+    _npu = RecordingNpu(library := build_with_driver(tmp_path), program)
+    assert library.net_selftest() == 0
 
 
 def symbol_sizes(folder, *flags):

@@ -146,9 +146,16 @@ class _Planner:
         """Whether a slot's next value may be written straight over its last."""
         time, last_read = self._born[new], self._last.get(old, 0)
         step = self._method.steps[time - 1]
-        if last_read != time or not isinstance(step, CpuStep):
-            return last_read <= time
-        return step.routine.updates.get(step.outputs.index(new)) == step.inputs.index(old)
+        if last_read != time:
+            return last_read < time
+        result = step.outputs.index(new)
+        if isinstance(step, CpuStep):
+            return step.routine.updates.get(result) == step.inputs.index(old)
+        if isinstance(step, TosaStep) and step.repetition:
+            # A loop first copies each carried value to its result, over any other that lies there.
+            *carried, rows = step.inputs
+            return rows != old and carried[result : result + 1] == [old]
+        return True
 
     def _in_state(self, tensors: Sequence[int]) -> dict[int, int]:
         return {i: self._addresses[x].offset for i, x in enumerate(tensors) if x in self._addresses}
