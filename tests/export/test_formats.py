@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 import tosaic
-from tests.support.compiled import Recurrent, camera, ear, notebook
+from tests.support.compiled import Recurrent, camera, ear, long_recurrence, notebook
 from tests.support.handmade import cnn, streaming, with_ports
 from tosaic import BackendError, GoalNotMet, InvalidInput
 from tosaic.cli import main
+from tosaic.program.steps import ExecuTorchStep
 
 BUNDLE = ["kws.c", "kws.cmake", "kws.h", "kws_selftest.c"]
 
@@ -114,6 +115,23 @@ def test_a_saved_program_refuses_what_its_board_cannot_load(tmp_path, make, name
     make().save(tmp_path / "saved")
     with pytest.raises(InvalidInput, match=message):
         tosaic.load(tmp_path / "saved").export(tmp_path / name)
+
+
+def test_a_board_refuses_executorchs_own_steps_too(tmp_path):
+    program = cnn("openmv-ae3")
+    step = ExecuTorchStep((0,), (1,), b"", "step0")
+    methods = {"forward": replace(program.executable.methods["forward"], steps=(step,))}
+    executable = replace(program.executable, methods=methods, pte=b"whole")
+    with pytest.raises(InvalidInput, match=r"does not load a \.pte"):
+        tosaic.Program(executable, program.report).export(tmp_path / "a.pte")
+
+
+def test_nxps_delegate_takes_no_copies_beside_the_npus_operator(tmp_path):
+    program = long_recurrence()
+    executable = replace(program.executable, target=tosaic.EthosU("nxp-imx93"))
+    with pytest.raises(InvalidInput, match="needs CONCATENATION, RESHAPE") as refusal:
+        tosaic.Program(executable, program.report).export(tmp_path / "a.tflite")
+    assert "C bundle" not in str(refusal.value)
 
 
 def test_copying_the_state_must_fit_the_budget(tmp_path):

@@ -33,7 +33,7 @@ def _check_format(board: Board, format: str) -> None:
 
 
 def _check_tflite(board: Board, executable: Executable) -> None:
-    bundle = ["export a C bundle"] * ("c" in board.formats)
+    bundle = _bundle_if_loaded(board)
     if executable.state and not board.resource_variables:
         ways = [*bundle, "pass that buffer as an input and return its new value"]
         raise InvalidInput(
@@ -59,11 +59,16 @@ def check_operators(target: Target, operators: Iterable[str]) -> None:
     if not (board := target.board) or board.operators is None:
         return
     if missing := sorted({*operators} - {*board.operators, "CUSTOM"}):
+        ways = [*_bundle_if_loaded(board), "compile with unroll=True and no fallback"]
         raise InvalidInput(
-            f"the file needs {', '.join(missing)}, which the firmware of {board.name} lacks",
-            "export a C bundle, or compile with unroll=True and no fallback; "
-            + _own_firmware("operators"),
+            f"the file needs {', '.join(missing)}, which the firmware of {board.name} lacks or "
+            "cannot run beside the NPU's operator",
+            f"{', or '.join(ways)}; {_own_firmware('operators')}",
         )
+
+
+def _bundle_if_loaded(board: Board) -> list[str]:
+    return ["export a C bundle"] if "c" in board.formats else []
 
 
 def _own_firmware(key: str) -> str:

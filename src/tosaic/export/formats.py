@@ -42,7 +42,9 @@ def export(
     format = choose("format", format or suffix, FORMATS)
     steps = [step for method in executable.methods.values() for step in method.steps]
     if any(isinstance(step, DelegateStep | ExecuTorchStep) for step in steps):
-        replace_files(path.parent, {path.name: _stored_pte(executable, format, report.host_ops)})
+        file = _stored_pte(executable, format, report.host_ops)
+        check_loadable(executable, format, report)
+        replace_files(path.parent, {path.name: file})
         return [path]
     if format in ("vgf", "tosa") and any(isinstance(step, CpuStep) for step in steps):
         raise InvalidInput(

@@ -42,7 +42,7 @@ class Board:
     resource_variables: bool = True
     """Whether a .tflite file may keep state."""
     operators: tuple[str, ...] | None = None
-    """The built-in ones that a .tflite file may use, if the firmware registers only some."""
+    """The built-in ones that a .tflite file may use, if the firmware runs only some."""
 
     @classmethod
     def from_section(cls, section: Mapping[str, str]) -> Self:
