@@ -140,7 +140,7 @@ def test_what_is_wrong_is_named(action, cause):
 @pytest.mark.parametrize(
     ("kind", "sizes"),
     [
-        ("bart", {"d_model": 32, "decoder_layers": 1, "init_std": 0.1}),
+        ("bart", {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "init_std": 0.1}),
         ("bloom", {"hidden_size": 32, "n_layer": 1}),
     ],
 )
