@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tosaic
-from tests.support import npu_of, tensors
+from tests.support import npu_of, signature_of, tensors
 from tests.support.compiled import camera, ear, long_recurrence, notebook, randn, seeded
 from tests.support.handmade import (
     awkward,
@@ -23,8 +23,9 @@ from tests.support.handmade import (
 )
 from tests.support.recording_backend import read_blocks
 from tests.support.recording_npu import RecordingNpu, run_reference
+from tests.targets.ethos_u.stream import test_scatter
 from tosaic.ir import Graph
-from tosaic.targets.ethos_u.stream import emulate
+from tosaic.targets.ethos_u.stream import emulate, find_hazards
 from tosaic.targets.ethos_u.vela.compiler import Placement
 
 exir = pytest.importorskip("executorch.exir")
@@ -94,6 +95,16 @@ def test_runs_in_the_executorch_runtime(tmp_path, backend, make):
                 inputs = [inputs[0].permute(0, 3, 1, 2)]
             expected = list(expected) if isinstance(expected, tuple) else [expected]
             torch.testing.assert_close(list(method.execute(inputs)), expected)
+
+
+def test_a_cache_whose_two_ports_are_one(tmp_path, backend):
+    program = test_scatter.compiled(shape := (2, 32, 32), "keys")
+    assert npu_of(program).inputs[-1] == npu_of(program).outputs[-1]
+    backend.npu = RecordingNpu(None, program)
+    method = load(program.export(tmp_path / "model.pte")[0]).load_method("forward")
+    for x, position in test_scatter.calls(shape, 4):
+        (result,) = method.execute([x, position.int()])
+        torch.testing.assert_close(result, program.run(x, position))
 
 
 def test_a_signal_with_channels_last_has_the_devices_shape(tmp_path, backend):
@@ -223,7 +234,27 @@ def test_linux_gets_what_vela_writes_for_it(tmp_path):
         return words.tolist()
 
     assert header(blocks["cmd_data"]) == header(vela["cmd_data"].tobytes())
+    check_linux_payload(program, blocks, noise(program))
 
+
+def test_linux_gives_a_cache_a_buffer_on_each_side(tmp_path):
+    program = test_scatter.compiled(shape := (2, 32, 32), "keys")
+    (path,) = program.export(tmp_path / "model.pte", format="pte-linux")
+    blocks = read_blocks(read_pte(path.read_bytes())[1], magic=b"COP2")
+    assert [blocks[side][:, 8].tolist() for side in ("inputs", "outputs")] == [[3] * 3, [4] * 2]
+    check_linux_payload(program, blocks, test_scatter.calls(shape, 2)[1])
+
+
+@pytest.mark.parametrize("target", ["ethos-u55-128", "ethos-u65-512", "ethos-u85-256"])
+def test_linux_copies_an_input_that_is_returned(tmp_path, target):
+    same, x = int8_input(7), int8_input(1, 4, 4, 3)
+    program = program_of(Graph((same, x), (same, convolve(x, 5))), target)
+    (path,) = program.export(tmp_path / "model.pte", format="pte-linux")
+    blocks = read_blocks(read_pte(path.read_bytes())[1], magic=b"COP2")
+    check_linux_payload(program, blocks, noise(program))
+
+
+def check_linux_payload(program, blocks, arguments):
     commands, npu = blocks["cmd_data"][64:], npu_of(program)
     cop1 = npu.command_stream[:30] + (len(commands) // 4).to_bytes(2, "little") + commands
     inputs, outputs = (
@@ -232,8 +263,8 @@ def test_linux_gets_what_vela_writes_for_it(tmp_path):
     )
     size = int.from_bytes(blocks["scratch_size"], "little")
     npu = replace(npu, command_stream=cop1, scratch_bytes=size, inputs=inputs, outputs=outputs)
-    stored = [
-        port.encode(x).numpy() for port, x in zip(program.inputs, noise(program), strict=True)
-    ]
+    state = [slot.initial for slot in program.executable.state]
+    stored = [x.numpy() for x in signature_of(program).encode(arguments, {}) + state]
     expected = [y.tobytes() for y in run_reference(program, stored)]
     assert emulate(npu, program.target, stored) == expected
+    assert not find_hazards(npu, program.target)

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 import tosaic
-from tests.support import as_module, signature_of, sqnr_db
+from tests.support import as_module, npu_of, signature_of, sqnr_db
 from tests.support.compiled import camera, ear, long_recurrence, randn, seeded
 from tests.support.handmade import awkward, noise
 from tests.support.recording_npu import DRIVER, RecordingNpu
+from tests.targets.ethos_u.stream import test_scatter
 
 runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
 
@@ -27,10 +28,20 @@ def kernel(tmp_path_factory):
     return ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
 
 
+class WithFastMemory(RecordingNpu):
+    """As a driver that ethosu_init() has given SRAM, which then takes the place of region 2."""
+
+    def answer(self, commands, command_bytes, bases, sizes, count):
+        fast = torch.zeros(sizes[2] + 1, dtype=torch.uint8)
+        bases[2] = fast.data_ptr()
+        return super().answer(commands, command_bytes, bases, sizes, count)
+
+
 def interpreted(program, folder, kernel):
     (path,) = program.export(folder / "model.tflite")
     interpreter = runtime.Interpreter.from_bytes(path.read_bytes(), ["add_ethos_u"], 1 << 21)
-    npu, signature = RecordingNpu(kernel, program), signature_of(program)
+    driver = WithFastMemory if program.target.dedicated_sram else RecordingNpu
+    npu, signature = driver(kernel, program), signature_of(program)
 
     def run(*inputs, npu=npu):
         for index, x in enumerate(signature.encode(inputs, {})):
@@ -49,6 +60,14 @@ def test_a_whole_program_equals_program_run(tmp_path, kernel, make):
     run = interpreted(program := make(), tmp_path, kernel)
     for seed in range(3):
         inputs = noise(program, seed)
+        torch.testing.assert_close(run(*inputs), program.run(*inputs), rtol=0, atol=0)
+
+
+def test_a_cache_whose_two_ports_are_one(tmp_path, kernel):
+    program = test_scatter.compiled(shape := (2, 32, 32), "keys")
+    assert npu_of(program).inputs[-1] == npu_of(program).outputs[-1]
+    run = interpreted(program, tmp_path, kernel)
+    for inputs in test_scatter.calls(shape, 4):
         torch.testing.assert_close(run(*inputs), program.run(*inputs), rtol=0, atol=0)
 
 

@@ -1,16 +1,23 @@
 """A stream as Arm's Linux driver takes it, as from Vela's --separate-io-regions and COP2."""
 
 import struct
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
 from tosaic.errors import InvalidInput
 from tosaic.export.deployment import Deployment
+from tosaic.program.executable import Ports
 from tosaic.program.memory import stored_bytes
 from tosaic.targets import EthosU
 from tosaic.targets.allocation import aligned
+from tosaic.targets.ethos_u.stream.decoder import decode
+from tosaic.targets.ethos_u.stream.editor import Instruction, assemble, disassemble
+from tosaic.targets.ethos_u.stream.hardware import Hardware
+from tosaic.targets.ethos_u.stream.hazards import with_waits
+from tosaic.targets.ethos_u.stream.operations import Span
 from tosaic.targets.ethos_u.stream.state import relocate_ports
-from tosaic.targets.ethos_u.vela.compiler import Placement
+from tosaic.targets.ethos_u.vela.compiler import ARENA_REGION, NpuProgram, Placement
 
 _INPUTS, _OUTPUTS = 3, 4
 """Regions. The ports lie in them one after another."""
@@ -22,24 +29,54 @@ _COMMAND_STREAM, _LOCAL_ADDRESSING = 1, 2
 def for_linux(deployment: Deployment) -> Deployment:
     npu, target = deployment.npu, deployment.target
     assert isinstance(target, EthosU)
-    wanted = []
-    for region, ports in ((_INPUTS, deployment.graph_inputs), (_OUTPUTS, deployment.graph_outputs)):
-        sizes = list(map(stored_bytes, ports))
-        offsets = accumulate(map(aligned, sizes), initial=0)
-        wanted.append(tuple(Placement(region, *x) for x in zip(offsets, sizes, strict=False)))
-    reads, writes = (tuple((x.region, x.offset) for x in places) for places in wanted)
-    moved = relocate_ports(npu, target, reads, writes)
+    inputs = _buffers(_INPUTS, deployment.graph_inputs)
+    outputs = _buffers(_OUTPUTS, deployment.graph_outputs)
+    moved = _relocated(npu, target, inputs, outputs)
+    # A cache that is written in place, or an input that is returned, is two ports at once. It lies
+    # in the output's buffer, and a first transfer brings it there.
+    stuck = {x: y for x, y in zip(moved.outputs, outputs, strict=True) if x.region == ARENA_REGION}
+    starts = [stuck.get(x, own) if x else own for x, own in zip(moved.inputs, inputs, strict=True)]
+    moved = _relocated(npu, target, starts, outputs)
     ports = deployment.graph_inputs + deployment.graph_outputs
     for port, place in zip(ports, moved.inputs + moved.outputs, strict=True):
         if place and place.region not in (_INPUTS, _OUTPUTS):
             raise InvalidInput(
                 f"the Linux driver gives each port a buffer, and Vela laid {port.name} over "
                 "another tensor",
-                "return each result once and no input as it is, or export for a Cortex-M",
+                "return each result once, or export for a Cortex-M",
             )
-    stream = _cop2(moved.command_stream, moved.fast_scratch_bytes)
-    moved = replace(moved, command_stream=stream, inputs=wanted[0], outputs=wanted[1])
+    stream = moved.command_stream
+    if copies := [(x, y) for x, y in zip(inputs, starts, strict=True) if x != y]:
+        stream = _after_copies(stream, Hardware.of(target), copies)
+    stream = _cop2(stream, moved.fast_scratch_bytes)
+    moved = replace(moved, command_stream=stream, inputs=inputs, outputs=outputs)
     return replace(deployment, step=replace(deployment.step, npu=moved))
+
+
+def _buffers(region: int, ports: Ports) -> tuple[Placement, ...]:
+    sizes = list(map(stored_bytes, ports))
+    offsets = accumulate(map(aligned, sizes), initial=0)
+    return tuple(Placement(region, *x) for x in zip(offsets, sizes, strict=False))
+
+
+def _relocated(
+    npu: NpuProgram, target: EthosU, inputs: Sequence[Placement], outputs: Sequence[Placement]
+) -> NpuProgram:
+    reads, writes = (tuple((x.region, x.offset) for x in side) for side in (inputs, outputs))
+    return relocate_ports(npu, target, reads, writes)
+
+
+def _after_copies(
+    stream: bytes, hardware: Hardware, copies: Sequence[tuple[Placement, Placement]]
+) -> bytes:
+    def span(port: Placement) -> Span:
+        whole_words = hardware.family == "u55"  # Its DMA moves only multiples of 16 bytes.
+        return Span.of(replace(port, size=aligned(port.size)) if whole_words else port)
+
+    decoded = decode(stream, hardware)
+    first = [Instruction.copy(span(x), span(y), kernel_wait=None) for x, y in copies]
+    stream = assemble(first + disassemble(decoded), decoded.stream)
+    return with_waits(decode(stream, hardware), hardware).stream.encode()
 
 
 def _cop2(cop1: bytes, cache_bytes: int) -> bytes:
