@@ -18,7 +18,7 @@ from tosaic.ops import Window
 from tosaic.ops.correlation import correlate
 
 PLAIN = "TOSA-1.0+INT"
-"""Nothing is widened or coarsened for this target, so it shows what 8 bits alone can do."""
+"""This target gets neither promotion nor fewer weight bits, so it shows what 8 bits can do."""
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
 pytestmark = pytest.mark.filterwarnings("error::tosaic.TosaicWarning")
 

@@ -106,7 +106,7 @@ class Candidate:
 
             def build(part: Part) -> Built:
                 shares = _shares_weights(self.typed, part)
-                own = replace(goals, state_bytes=held + part.bystanders, shares_weights=shares)
+                own = replace(goals, state_bytes=held + part.live_bytes, shares_weights=shares)
                 calls = part.repetition.count if part.repetition else 1
                 return replace(backend.build(part.graph, own), calls=calls)
 

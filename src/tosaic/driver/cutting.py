@@ -44,8 +44,7 @@ def _results(graph: Graph, name: str) -> list[Node]:
     """What a module computes and the rest of the model reads, in the order of its first use."""
     inside = {node: None for node in graph.nodes if node.inputs and matching([name], node.origin)}
     if not inside:
-        known = {x for node in graph.nodes for module in node.origin.modules for x in module}
-        raise matches_nothing(name, sorted(known))
+        raise matches_nothing(name, (node.origin for node in graph.nodes))
     read = (x for node in graph.nodes if node not in inside for x in node.inputs)
     return [x for x in dict.fromkeys([*read, *graph.results]) if x in inside]
 

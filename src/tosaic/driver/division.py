@@ -17,7 +17,7 @@ class Part:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     """Tensors, numbered as a method's steps number them."""
-    bystanders: int = 0
+    live_bytes: int = 0
     """The bytes of the tensors that wait in the arena while it runs."""
     repetition: Repetition | None = None
 
@@ -62,9 +62,9 @@ def by_processor(graph: Graph) -> Division:
         body, sources = _extracted(members[stage], given + passed)
         outputs = tuple(range(count, count := count + len(body.outputs)))
         waiting = {x for x in waiting if last_use.get(x, -1) > stage}
-        bystanders = held + sum(x.type.bytes for x in waiting)
+        live_bytes = held + sum(x.type.bytes for x in waiting)
         inputs = tuple(numbers[x] for x in sources)
-        parts.append(Part(body, stage % 2 == 0, inputs, outputs, bystanders))
+        parts.append(Part(body, stage % 2 == 0, inputs, outputs, live_bytes))
         placed.update(zip(returned[stage], outputs, strict=False))
         numbers.update((x, n) for x, n in zip(given + passed, outputs, strict=True) if x.inputs)
         waiting.update(passed)

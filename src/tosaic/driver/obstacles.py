@@ -1,6 +1,6 @@
 """Trial compiles, which need no data. A model is supported exactly when it lowers."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from tosaic.driver.loops import divide
 from tosaic.errors import Obstacle, Unsupported
@@ -18,6 +18,7 @@ from tosaic.ir import (
     rebuild,
 )
 from tosaic.passes import LayoutRequest, lay_out, legalize, simplify
+from tosaic.quantize.groups import integer_type
 from tosaic.targets import Target
 from tosaic.targets.backends import backend_for
 
@@ -29,9 +30,7 @@ def find_obstacles(graph: Graph, target: Target, precision: str = "int8") -> tup
     graph = _without(graph, refused)
     while fresh := first_obstacles(graph, target, precision):
         found += fresh
-        places = {(obstacle.module, obstacle.source) for obstacle in fresh}
-        cut = {x for x in graph.nodes if x.inputs and (str(x.origin), x.origin.source) in places}
-        if not cut:
+        if not (cut := blamed(graph, fresh)):
             break
         graph = _without(graph, cut)
     return tuple(dict.fromkeys(found))
@@ -54,6 +53,12 @@ def first_obstacles(graph: Graph, target: Target, precision: str) -> tuple[Obsta
     return ()
 
 
+def blamed(graph: Graph, obstacles: Iterable[Obstacle]) -> set[Node]:
+    """The operations from the modules and lines that obstacles name."""
+    places = {(obstacle.module, obstacle.source) for obstacle in obstacles}
+    return {x for x in graph.nodes if x.inputs and (str(x.origin), x.origin.source) in places}
+
+
 def _without(graph: Graph, cut: Collection[Node]) -> Graph:
     """Each cut node becomes an input, and its operands become outputs."""
     mapped: dict[Node, Node] = {}
@@ -72,12 +77,9 @@ def _with_any_scales(graph: Graph, precision: DType) -> Graph:
     def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
         if node.value is not None:
             return node
-        if node.dtype is DType.FLOAT32:
-            dtype = DType.INT16 if node.precision is Precision.HIGH else precision
-            stored = TensorType(node.shape, dtype, Quant(4 / dtype.max))
-        else:
-            dtype = DType.INT8 if node.dtype is DType.BOOL else node.dtype
-            stored = TensorType(node.shape, dtype, Quant(1.0))
-        return node.reading(inputs).typed(stored)
+        if node.dtype is not DType.FLOAT32:
+            return node.reading(inputs).typed(integer_type(node))
+        dtype = DType.INT16 if node.precision is Precision.HIGH else precision
+        return node.reading(inputs).typed(TensorType(node.shape, dtype, Quant(4 / dtype.max)))
 
     return rebuild(graph, visit)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from tosaic import ops
-from tosaic.driver.obstacles import first_obstacles
+from tosaic.driver.obstacles import blamed, first_obstacles
 from tosaic.driver.options import Options
 from tosaic.errors import Unsupported
 from tosaic.ir import (
@@ -110,9 +110,7 @@ class _Placer:
 
         graph = _grown(rebuild(graph, visit), self._gain)
         while obstacles := first_obstacles(graph, self._options.target, self._options.precision):
-            places = {(obstacle.module, obstacle.source) for obstacle in obstacles}
-            blamed = [x for x in graph.nodes if (str(x.origin), x.origin.source) in places]
-            if not (movable := {x for x in blamed if x.inputs and _may_move(x, _LAYERS)}):
+            if not (movable := {x for x in blamed(graph, obstacles) if _may_move(x, _LAYERS)}):
                 raise Unsupported(obstacles)
             graph = _grown(_wrapped(graph, movable), self._gain)
         return graph
@@ -221,7 +219,7 @@ def _on_cpu(node: Node) -> Node:
     if not cpu.has_kernel(node.op):
         cause = f"the CPU has no kernel for {type(node.op).__name__}"
         raise unsupported(cause, "leave this module on the NPU")
-    return replace(node, op=OnCpu.of(node))
+    return host.on_cpu(node)
 
 
 def _with_loop_on_cpu(node: Node) -> Node:
@@ -258,8 +256,9 @@ def _wrapped(graph: Graph, placed: Collection[Node]) -> Graph:
 def _check_names(module: Module, names: Collection[str]) -> None:
     origins = {node.origin for node in module.graph.nodes if node.inputs}
     used = {name for origin in origins for name in matching(names, origin)}
-    for name in [name for name in names if name not in used][:1]:
-        raise matches_nothing(name, sorted({n for x in origins for m in x.modules for n in m}))
+    for name in names:
+        if name not in used:
+            raise matches_nothing(name, origins)
 
 
 @rewrite(ops.Take)

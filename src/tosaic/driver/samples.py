@@ -57,10 +57,8 @@ class Batcher:
         if [x.shape for x in given] == shapes:
             yield Sample(self.function, given, number)
             return
-        if (
-            len({Fraction(len(x), s[0]) if s else 1 for x, s in zip(given, shapes, strict=True)})
-            > 1
-        ):
+        ratios = {Fraction(len(x), s[0]) if s else 1 for x, s in zip(given, shapes, strict=True)}
+        if len(ratios) > 1:
             raise InvalidInput(
                 f"the tensors of calibration sample {number} have different batch sizes",
                 "give each sample the shapes of the example inputs",

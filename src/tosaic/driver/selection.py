@@ -19,7 +19,7 @@ from tosaic.driver.options import Options
 from tosaic.driver.samples import Batcher, Stream, read_samples
 from tosaic.driver.search import Found, Search
 from tosaic.driver.sharing import SharedSamples
-from tosaic.driver.validation import Accuracy, Validator
+from tosaic.driver.validation import Accuracy, Validator, replayed
 from tosaic.errors import GoalNotMet, InvalidInput
 from tosaic.ir import DType, Instance
 from tosaic.quantize import Finding, Recipe
@@ -96,11 +96,8 @@ def _calibrated_by_proxy(context: Context, stream: Stream) -> Selection:
     unseen = list(filter(None, takewhile(bool, samples)))
     calibrator = quantize.Calibrator(module)
     instance = Instance(module, calibrator.observe)
-    for sample in samples:
-        if sample:
-            instance(boundary.enter(sample))
-        else:
-            instance.reset()
+    for sample in replayed(samples, instance):
+        instance(boundary.enter(sample))
     statistics, costs = calibrator.statistics(), context.backend.cost_model
     plan = quantize.Planner(statistics, costs, thorough=True).plan(context.options.settings)
     typed = quantize.apply(module, plan.recipe).module.without_proxies()

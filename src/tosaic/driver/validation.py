@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tosaic.driver.boundary import Boundary
-from tosaic.driver.samples import Sample
+from tosaic.driver.samples import Sample, Stream
 from tosaic.ir import Call, Instance, Module, evaluate
 
 _OUTLIER_GAP = 8
@@ -104,7 +104,7 @@ class Validator:
         self._unseen, self._outlier_numbers = unseen, outlier_numbers
         module = boundary.imported.module
         model = Instance(module, lambda name, inputs: evaluate(module.functions[name], inputs))
-        self._expected = {x: model(boundary.as_imported(x)) for x in _replayed(samples, model)}
+        self._expected = {x: model(boundary.as_imported(x)) for x in replayed(samples, model)}
 
     @torch.no_grad()
     def measure(
@@ -114,7 +114,7 @@ class Validator:
         state = {slot: lowered.reads(slot)[0].type.encode(x) for slot, x in lowered.state.items()}
         program = Instance(Module(lowered.functions, state), execute)
         rows = defaultdict(list)
-        for sample in _replayed(self._samples, program):
+        for sample in replayed(self._samples, program):
             name, graph = sample.function, lowered.functions[sample.function]
             inputs = zip(graph.arguments, self._boundary.enter(sample).inputs, strict=True)
             stored = program(Call(name, [port.type.encode(x) for port, x in inputs]))
@@ -146,7 +146,8 @@ def outliers(sizes: Sequence[float]) -> list[int]:
     return []
 
 
-def _replayed(samples: Sequence[Sample | None], instance: Instance) -> Iterator[Sample]:
+def replayed(samples: Stream, instance: Instance) -> Iterator[Sample]:
+    """The calls of a stream. The instance is reset between recordings."""
     for sample in samples:
         if sample is None:
             instance.reset()

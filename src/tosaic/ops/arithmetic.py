@@ -111,7 +111,7 @@ class Pow(Pointwise):
         return tosa.Elementwise("POW")(*b.operands(*inputs))
 
 
-def _on_grid_of(x: Node, other: Node) -> Node:
+def _on_scale_of(x: Node, other: Node) -> Node:
     """A constant that is rounded as `other` was, so that what was equal is still equal."""
     if x.value is None or x.dtype is not DType.FLOAT32 or other.dtype.bits > 16:
         return x
@@ -130,7 +130,7 @@ class Compare(Pointwise):
         return tosa.Elementwise(self.opcode).evaluate(x, y)
 
     def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
-        x, y = b.operands(*(_on_grid_of(*pair) for pair in (inputs, inputs[::-1])))
+        x, y = b.operands(*(_on_scale_of(*pair) for pair in (inputs, inputs[::-1])))
         if b.floating:
             yes, no = (filled(out, (1,) * x.rank, value) for value in (1.0, 0.0))
             return tosa.Elementwise("SELECT")(tosa.Elementwise(self.opcode)(x, y), yes, no)
@@ -150,8 +150,8 @@ class Where(Pointwise):
 
     def lower(self, b: Lowering, out: TensorType, *inputs: Node) -> Node:
         condition, yes, no = b.operands(*inputs)
-        truth = tosa.Elementwise("GREATER")(condition, filled(out, (1,) * yes.rank))
-        return tosa.Elementwise("SELECT")(truth, yes, no)
+        chosen = tosa.Elementwise("GREATER")(condition, filled(out, (1,) * yes.rank))
+        return tosa.Elementwise("SELECT")(chosen, yes, no)
 
 
 @dataclass(frozen=True)

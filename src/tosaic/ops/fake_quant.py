@@ -13,7 +13,7 @@ from tosaic.ops.movement import Constraint
 
 @dataclass(frozen=True)
 class FakeQuant(Constraint):
-    """The nearest value that a given type stores. Unlike other pins, it is part of the model."""
+    """The nearest value that a given type stores. This constraint is part of the model."""
 
     dtype: DType
     quant: Quant

@@ -22,7 +22,7 @@ from tosaic.ir import (
 )
 from tosaic.ops import wide_range
 from tosaic.ops.arithmetic import Operand, aligned, mul
-from tosaic.ops.lowering import Lowering, convert, rescale
+from tosaic.ops.lowering import KNOTS, Lowering, convert, interpolated
 from tosaic.ops.op import Pointwise
 
 Primitive = Literal[
@@ -63,8 +63,8 @@ class Opaque(Pointwise):
         if not x.requires_grad:
             return y
         step = 1e-3 * (point.abs() + 1e-2)  # PyTorch lacks the derivatives of many of them.
-        slope = (self.function(point + step) - y) / step
-        return y + (x - point) * slope.nan_to_num(0, 0, 0)
+        gradient = (self.function(point + step) - y) / step
+        return y + (x - point) * gradient.nan_to_num(0, 0, 0)
 
     def lower(self, b: Lowering, out: TensorType, x: Node) -> Node:
         raise unsupported(
@@ -107,22 +107,22 @@ class Table(Pointwise):
         if x.dtype is out.dtype is DType.INT8:
             entries = self._entries(x.type, out, torch.arange(-128, 128))
             return tosa.Table()(x, constant(entries, DType.INT8)).typed(out)
-        fine_out, knots = _at_16_bits(out), torch.arange(-32768, 32769, 128)
+        fine_out = _at_16_bits(out)
         if wide_range.is_wide(x):
-            stored = wide_range.stored_at(knots)
+            stored = wide_range.stored_at(KNOTS)
             if not self.evaluate(stored[:1]).isfinite():  # The model's epsilon has rounded to 0.
                 stored[0] = 0.25
-            entries = _gentle(self._entries(x.type, fine_out, stored))
-            return convert(_interpolate(wide_range.logarithmic_index(x), entries, fine_out), out)
+            entries = _slew_limited(self._entries(x.type, fine_out, stored))
+            return convert(interpolated(wide_range.logarithmic_index(x), entries, fine_out), out)
         x = convert(x, _at_16_bits(x.type))
-        entries = _gentle(self._entries(x.type, fine_out, knots))
-        result = _interpolate(x, entries, fine_out)
-        near = knots // _ZOOM
+        entries = _slew_limited(self._entries(x.type, fine_out, KNOTS))
+        result = interpolated(x, entries, fine_out)
+        near = KNOTS // _ZOOM
         straight = tosa.Table().evaluate(near.short(), entries) / 128
         shortfall = (self._entries(x.type, fine_out, near) - straight).round().clamp(-32767, 32767)
         if _too_coarse(shortfall.abs().max().item(), straight, out):
             zoomed = convert(x, TensorType((), DType.INT16, Quant(x.type.scale / _ZOOM)))
-            correction = _interpolate(zoomed, _gentle(shortfall.int()), fine_out)
+            correction = interpolated(zoomed, _slew_limited(shortfall.int()), fine_out)
             result = aligned(b, result, correction, "ADD")
         return convert(result, out)
 
@@ -153,16 +153,12 @@ def _at_16_bits(x: TensorType) -> TensorType:
     return x if x.dtype is DType.INT16 else TensorType(x.shape, DType.INT16, Quant(x.scale / 128))
 
 
-def _gentle(entries: Tensor) -> Tensor:
+def _slew_limited(entries: Tensor) -> Tensor:
     """TOSA needs neighbouring entries to differ by a 16-bit amount, even across a jump."""
     while (steep := (entries.diff().abs() > 32767).nonzero()).numel():
         i = int(steep[-1])
         entries[i] = entries[i].clamp(entries[i + 1] - 32767, entries[i + 1] + 32767)
     return entries
-
-
-def _interpolate(x: Node, entries: Tensor, out: TensorType) -> Node:
-    return rescale(tosa.Table()(x, constant(entries, DType.INT16)), [2**-7], out)
 
 
 def div(x: Operand, y: Node) -> Node:

@@ -7,7 +7,7 @@ to a capacity, and comes with a count.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -218,6 +218,10 @@ class OnCpu(SemanticOp):
         if isinstance(self.op, Gather):  # Rows past a count hold any index, as the kernel allows.
             return self.op.evaluate(inputs[0], inputs[1].clamp(0, inputs[0].shape[1] - 1))
         return self.op.evaluate(*inputs)
+
+
+def on_cpu(x: Node) -> Node:
+    return x if isinstance(x.op, OnCpu) else replace(x, op=OnCpu.of(x))
 
 
 def _padded(positions: Tensor, length: int) -> Tensor:

@@ -46,6 +46,10 @@ class Conv(SemanticOp):
         scale = None if self.weight_scale is None else self.weight_scale[picked]
         return replace(self, weight=self.weight[picked], bias=self.bias[picked], weight_scale=scale)
 
+    def along_inputs(self, values: Tensor) -> Tensor:
+        """One value for each input channel, shaped to meet the weights."""
+        return values.reshape(-1, 1, 1, 1) if self.depthwise else values.flatten()
+
     def infer(self, x: TensorType) -> TensorType:
         outputs = self.weight.shape[0]
         if x.shape[-1] != (outputs if self.depthwise else self.weight.shape[3]):

@@ -4,14 +4,14 @@ A node has one result, so all that the loop carries is packed into one vector of
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from tosaic.errors import InvalidInput
 from tosaic.ir import DType, Graph, Input, Node, TensorType, constant, evaluate
 from tosaic.ops.arithmetic import Add, Cast, Compare, where
-from tosaic.ops.host import HostOp, OnCpu
+from tosaic.ops.host import HostOp, on_cpu
 from tosaic.ops.movement import Concat, Take, reshape
 from tosaic.ops.op import SemanticOp
 
@@ -86,5 +86,4 @@ def _unpacked(packed: Node, types: Sequence[TensorType]) -> list[Node]:
 
 
 def _on_cpu(op: SemanticOp, *inputs: Node) -> Node:
-    node = op(*inputs)
-    return replace(node, op=OnCpu.of(node))
+    return on_cpu(op(*inputs))

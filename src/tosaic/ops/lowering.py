@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
 from tosaic import tosa
 from tosaic.ir import DType, Node, Quant, Shape, TensorType, constant
@@ -14,6 +15,8 @@ from tosaic.tosa.fixed_point import split_scale
 
 T = TypeVar("T")
 UNIT = Quant(1.0)
+KNOTS = torch.arange(-32768, 32769, 128)
+"""The operands at which a 16-bit table has its entries."""
 
 
 class Lowerable(Protocol):
@@ -47,10 +50,10 @@ class Lowering:
         result: T = self.constants[key]
         return result
 
-    def operand(self, x: Node, dtype: DType, step: float = 1.0) -> Node:
+    def operand(self, x: Node, dtype: DType, default_scale: float = 1.0) -> Node:
         """`x` as it is stored. A real constant is encoded at `dtype`, over its own range.
 
-        Zeros have no range, so they get `step`.
+        Zeros have no range, so they get `default_scale`.
         """
         if not is_real_constant(x):
             return x
@@ -65,9 +68,10 @@ class Lowering:
         if max(high, -low) == dtype.max and torch.equal(x.value, x.value.round()):
             return convert(x, TensorType((), dtype, UNIT))  # It has been quantised already.
         if dtype is DType.INT8:
-            scale = (high - low) / 255 or step
+            scale = (high - low) / 255 or default_scale
             return convert(x, TensorType((), dtype, Quant(scale, round(-low / scale) - 128)))
-        return convert(x, TensorType((), dtype, Quant(max(high, -low) / dtype.max or step)))
+        scale = max(high, -low) / dtype.max or default_scale
+        return convert(x, TensorType((), dtype, Quant(scale)))
 
     def operands(self, *inputs: Node) -> list[Node]:
         """Each input as it is stored, with constants as wide as the widest other input."""
@@ -118,7 +122,7 @@ def rescale(x: Node, factors: list[float], like: TensorType, double_round: bool 
     if arithmetic and like.dtype.bits <= 16 and _magnitude(x) >= 1 << min(shifts) - 1:
         limit = (1 << min(shifts) - 1) - 1  # Far past where the result saturates.
         for opcode, bound in (("MINIMUM", limit), ("MAXIMUM", -limit)):
-            x = tosa.Elementwise(opcode)(x, constant(torch.full((1,) * x.rank, bound), x.dtype))
+            x = tosa.Elementwise(opcode)(x, int32_scalar(x, bound))
     return op(x).typed(like.shaped(x.shape))
 
 
@@ -132,6 +136,16 @@ def _magnitude(x: Node) -> float:
             bounds = [_magnitude(y) for y in x.inputs if isinstance(y.op, tosa.Rescale)]
             return math.prod(bounds) if isinstance(x.op, tosa.Mul) else sum(bounds)
     return 0.0
+
+
+def interpolated(index: Node, entries: Tensor, like: TensorType) -> Node:
+    """A lookup in a 16-bit table, less the seven bits that its interpolation adds."""
+    return rescale(tosa.Table()(index, constant(entries, DType.INT16)), [2**-7], like)
+
+
+def int32_scalar(like: Node, value: int) -> Node:
+    """A constant that broadcasts against `like`."""
+    return constant(torch.full((1,) * like.rank, value), DType.INT32)
 
 
 def at_16_bits(x: Node) -> Node:

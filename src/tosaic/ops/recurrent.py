@@ -54,7 +54,7 @@ class Cell:
 class _Layer:
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
-        self._pins: dict[str, Constraint] = {}
+        self._constraints: dict[str, Constraint] = {}
         order, halved = {"LSTM": ([0, 1, 3, 2], 3), "GRU": ([0, 1, 2], 2)}.get(cell.kind, ([0], 0))
         self._size = len(cell.input_weight) // len(order)
 
@@ -71,7 +71,7 @@ class _Layer:
 
     def same(self, name: str, x: Node) -> Node:
         """Gives `x` the scale that it has in every other step."""
-        return self._pins.setdefault(name, Constraint())(x)
+        return self._constraints.setdefault(name, Constraint())(x)
 
     def unrolled(self, x: Node, state: Sequence[Node]) -> tuple[Node, Sequence[Node]]:
         steps, batch, _ = x.shape
@@ -87,14 +87,14 @@ class _Layer:
             return reshape(rows, (steps, batch, -1)), state
 
     def repeated(self, x: Node, state: Sequence[Node], chunk: int) -> tuple[Node, Sequence[Node]]:
-        def pinned(state: Sequence[Node]) -> list[Node]:
+        def constrained(state: Sequence[Node]) -> list[Node]:
             return list(map(self.same, ("hidden", "memory"), state))
 
         loop = Loop(x.shape[0] // chunk, self._cell.reverse)
         rows = self.same("input", Rows(loop)(self.same("input", x)))
-        carried = [Carried(loop, i)(initial) for i, initial in enumerate(pinned(state))]
-        y, state = self.unrolled(rows, pinned(carried))
-        results = *pinned(state), y
+        carried = [Carried(loop, i)(initial) for i, initial in enumerate(constrained(state))]
+        y, state = self.unrolled(rows, constrained(carried))
+        results = *constrained(state), y
         return Stacked(loop)(*results), [Last(loop, i)(*results) for i in range(len(state))]
 
     def _squash(self, x: Node) -> Node:

@@ -19,7 +19,7 @@ class GridSample(HostOp):
     nearest: bool
     """Or else bilinear."""
     padding: str
-    """ "zeros", "border" or "reflection"."""
+    """One of zeros, border and reflection."""
     align_corners: bool
 
     def infer(self, x: TensorType, grid: TensorType) -> TensorType:

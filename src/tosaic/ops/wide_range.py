@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from tosaic import tosa
-from tosaic.ir import DType, Node, Quant, TensorType, constant
-from tosaic.ops.lowering import convert, rescale
+from tosaic.ir import DType, Node, Quant, TensorType
+from tosaic.ops.lowering import convert, int32_scalar, rescale
 
 MOST = 1 << 30
 _MANTISSA_BITS = 11
@@ -56,7 +56,7 @@ def logarithmic_index(x: Node) -> Node:
     positive = _with("ADD", _with("MAXIMUM", x, 0), 1)
     shift = _with("SUB", tosa.Elementwise("CLZ")(positive), 1)
     normalised = tosa.Elementwise("LOGICAL_LEFT_SHIFT")(positive, shift)
-    mantissa = tosa.ArithmeticRightShift(True)(normalised, _number(x, 30 - _MANTISSA_BITS))
+    mantissa = tosa.ArithmeticRightShift(True)(normalised, int32_scalar(x, 30 - _MANTISSA_BITS))
     # The exponent is 30 − shift. The mantissa's leading one adds 1, and the index begins at −16.
     exponent = _times(_with("SUB", shift, 30 - 1 - 16), 1 << _MANTISSA_BITS)
     return rescale(tosa.Elementwise("SUB")(mantissa, exponent), [1], TensorType((), DType.INT16))
@@ -72,13 +72,9 @@ def _integers(x: Node) -> Node:
     return rescale(x, [1], TensorType((), DType.INT32))
 
 
-def _number(like: Node, value: int) -> Node:
-    return constant(torch.full((1,) * like.rank, value), DType.INT32)
-
-
 def _with(opcode: str, x: Node, value: int) -> Node:
-    return tosa.Elementwise(opcode)(x, _number(x, value))
+    return tosa.Elementwise(opcode)(x, int32_scalar(x, value))
 
 
 def _times(x: Node, value: int) -> Node:
-    return x if value == 1 else tosa.Mul()(x, _number(x, value))
+    return x if value == 1 else tosa.Mul()(x, int32_scalar(x, value))

@@ -75,8 +75,8 @@ def select_by_arithmetic(m: Match[Where]) -> Node:
     if m.node.dtype is DType.BOOL:
         return maximum(minimum(condition, yes), minimum(logical_not(condition), no))
     terms, same = [], Constraint()  # On one scale, a value that is kept is not rounded again.
-    for truth, x in ((condition, yes), (logical_not(condition), no)):
-        factor = cast(truth, x.dtype)
+    for chosen, x in ((condition, yes), (logical_not(condition), no)):
+        factor = cast(chosen, x.dtype)
         if x.value is None or not (infinite := x.value.isinf()).any():
             terms.append(mul(factor, x))
             continue

@@ -74,7 +74,7 @@ def merge_into_next(m: Match[Conv]) -> Node | None:
         return None
     if not all(_absorbs(user, _moves_zero(first, m.x)) for user in m.users(m.x)):
         return None
-    gain, offset = (_per_input(second, values) for values in (first.weight, first.bias))
+    gain, offset = second.along_inputs(first.weight), second.along_inputs(first.bias)
     bias = second.bias + (second.weight * offset).sum((1, 2, 3))
     by_output = second.depthwise or len(gain.abs().unique()) == 1
     gains = gain.flatten() if second.depthwise else gain[:1]
@@ -83,7 +83,7 @@ def merge_into_next(m: Match[Conv]) -> Node | None:
 
 
 def _moves_zero(affine: Conv, node: Node) -> bool:
-    """On a fixed grid, such as that of pixels, 0 may still be the nearest value to true padding."""
+    """On a given scale, as that of pixels, 0 may still be the nearest value to true padding."""
     source = node.inputs[0].op
     coarse = (
         isinstance(source, Constraint) and node.precision is not Precision.HIGH and source.quant
@@ -94,10 +94,6 @@ def _moves_zero(affine: Conv, node: Node) -> bool:
 
 def _cheaper(first: Conv, second: Conv, fan_in: int) -> bool:
     return len(second.weight) * fan_in <= first.weight.numel() + second.weight.numel()
-
-
-def _per_input(conv: Conv, values: Tensor) -> Tensor:
-    return values.reshape(-1, 1, 1, 1) if conv.depthwise else values.flatten()
 
 
 @rewrite(Conv)
@@ -114,9 +110,8 @@ def absorb_channel_shuffle(m: Match[Conv]) -> Node | None:
     if source.shape[-1] > 2 * len(pick.indices):
         return None
     weight = torch.zeros(*m.op.weight.shape[:3], source.shape[-1])
-    return replace(m.op, weight=weight.index_add(3, torch.tensor(pick.indices), m.op.weight))(
-        source
-    )
+    weight = weight.index_add(3, torch.tensor(pick.indices), m.op.weight)
+    return replace(m.op, weight=weight)(source)
 
 
 @rewrite(Take)
@@ -171,9 +166,8 @@ def absorb_joined_sum(m: Match[Conv]) -> Node | None:
                 blocks = list(m.op.weight.split([part.shape[-1] for part in parts], 3))
                 blocks[parts.index(a)] = blocks[parts.index(a)] + p * blocks[i]
                 blocks[i], parts[i] = q * blocks[i], b
-                return replace(m.op, weight=torch.cat(blocks, 3), weight_scale=None)(
-                    concat(parts, -1)
-                )
+                conv = replace(m.op, weight=torch.cat(blocks, 3), weight_scale=None)
+                return conv(concat(parts, -1))
     return None
 
 

@@ -31,10 +31,9 @@ def fuse_tables(graph: Graph) -> Graph:
     chains: dict[Node, tuple[Node, list[Node]]] = {}
     needed = set(outputs)
     for node in reversed(graph.nodes):
-        typing = isinstance(
-            node.op, Constraint
-        )  # A last pin stays outside, to give the table its type.
-        if node in needed and node in roots and node.dtype is DType.FLOAT32 and not typing:
+        # A last constraint stays outside, to give the table its type.
+        ends = node.dtype is DType.FLOAT32 and not isinstance(node.op, Constraint)
+        if node in needed and node in roots and ends:
             source, chain = chain_to(node)
             if len(chain) > 1 or isinstance(node.op, Function | Opaque | Pow | Where):
                 chains[node] = source, chain

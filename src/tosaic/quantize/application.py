@@ -22,9 +22,9 @@ from tosaic.ops import (
 )
 from tosaic.quantize.channels import FIXED, find_channels
 from tosaic.quantize.dynamic_range import sums_of_squares
-from tosaic.quantize.groups import find_groups, is_real, real_operands
+from tosaic.quantize.groups import find_groups, integer_type, is_real, real_operands
 from tosaic.quantize.recipe import Recipe, Weights, names, same_bias, same_weights
-from tosaic.quantize.sensitivity import along_inputs, convolutions
+from tosaic.quantize.sensitivity import convolutions
 from tosaic.quantize.weights import Rows, rounded, with_deltas
 from tosaic.quantize.widths import is_only_summed
 
@@ -71,8 +71,7 @@ def apply(module: Module, recipe: Recipe) -> Applied:
         if node.value is not None:
             return node
         if not is_real(node):
-            dtype = DType.INT8 if node.dtype is DType.BOOL else node.dtype
-            return node.reading(inputs).typed(TensorType(node.shape, dtype, Quant(1.0)))
+            return node.reading(inputs).typed(integer_type(node))
         operands = real_operands(node)
         types[node] = recipe.tensors.get(name[node]) or types[operands[0]]
         stored, shift = _storable(types[node])
@@ -117,10 +116,8 @@ def _check_match(
             raise _mismatch(f"{node.origin} has other weights than it was made for")
         if plan.bias_fingerprint and not same_bias(conv, plan.bias_fingerprint):
             raise _mismatch(f"{node.origin} has another bias than it was made for")
-        if len(plan.equalization) not in (0, len(conv.weight)) or len(plan.input_means) not in (
-            0,
-            node.inputs[0].shape[-1],
-        ):
+        outputs, inputs = len(conv.weight), node.inputs[0].shape[-1]
+        if len(plan.equalization) not in (0, outputs) or len(plan.input_means) not in (0, inputs):
             raise _mismatch(f"it gives {name[node]} the wrong number of channels")
 
 
@@ -160,7 +157,7 @@ def _quantised(
     """One layer with 8-bit weights or fewer, or two whose results add up to 16 bits' worth."""
     weight, means = conv.weight, torch.tensor(plan.input_means or [0.0]).float()
     if before is not None:
-        weight, means = weight / along_inputs(conv, before), means * before
+        weight, means = weight / conv.along_inputs(before), means * before
     after = torch.ones(len(weight)) if after is None else after
     parts: list[Conv] = []
     for _ in range(2 if plan.bits == 16 else 1):

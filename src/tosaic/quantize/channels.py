@@ -132,8 +132,8 @@ def _commutes(node: Node) -> bool:
             return dtype is None
         case Table() as table:
             x = torch.logspace(-6, 6, 25)
-            gradients = table.evaluate(torch.stack([x, -x])) / x
-            return torch.allclose(gradients, gradients[:, :1], rtol=1e-5, atol=0)
+            ratios = table.evaluate(torch.stack([x, -x])) / x
+            return torch.allclose(ratios, ratios[:, :1], rtol=1e-5, atol=0)
     return isinstance(node.op, MaxPool | Resize)
 
 

@@ -46,7 +46,7 @@ def equalise(
     channels: Channels,
     wide: Container[Group],
 ) -> dict[Node, Tensor]:
-    """The equalization of each tensor that has any."""
+    """The equalisation scales of each tensor that has any."""
     terms = [*_tensor_terms(statistics, sensitivity, channels, wide)]
     terms += _weight_terms(statistics, sensitivity, channels)
     if not terms:
@@ -78,9 +78,9 @@ class _Entries:
         self._classes, values = (torch.cat([pair[k] for _, pair in pairs]) for k in (0, 1))
         self._logs, self._count = values.double().log(), len(terms)
 
-    def sums(self, logs: Tensor, power: int, gain_power: int) -> tuple[Tensor, Tensor]:
-        """Each term's Σ value^power × g^(sign × gain_power), and each entry's share of it."""
-        parts = (self._logs * power + logs[self._classes] * self._signs * gain_power).exp()
+    def sums(self, logs: Tensor, power: int, scale_power: int) -> tuple[Tensor, Tensor]:
+        """Each term's Σ value^power × g^(sign × scale_power), and each entry's share of it."""
+        parts = (self._logs * power + logs[self._classes] * self._signs * scale_power).exp()
         sums = torch.bincount(self._terms, parts, self._count)
         return sums, (parts / sums[self._terms]).nan_to_num(0)
 
@@ -152,7 +152,7 @@ def _smoothed(sensitivities: Tensor, sizes: Tensor) -> Tensor:
 def _limits(
     statistics: Statistics, sensitivity: Sensitivity, channels: Channels
 ) -> tuple[Tensor, Tensor]:
-    """The logarithms of each class's least and greatest gain."""
+    """The logarithms of each class's least and greatest scale."""
     least = torch.full((channels.count,), 1 / _MAX_SCALE)
     most = torch.full((channels.count,), _MAX_SCALE)
     least[FIXED] = most[FIXED] = 1

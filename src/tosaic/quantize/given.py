@@ -8,7 +8,7 @@ from tosaic.errors import InvalidInput, TosaicWarning
 from tosaic.ir import DType, Module, Node, Origin, Quant, TensorType, rebuild
 from tosaic.ops import Conv, FakeQuant
 from tosaic.quantize.bounds import Bounds
-from tosaic.quantize.groups import Group, find_groups
+from tosaic.quantize.groups import Group, find_groups, integer_type
 
 
 def arrives_quantised(module: Module) -> bool:
@@ -73,11 +73,8 @@ def apply_given_scales(module: Module) -> Module:
         if node.value is not None:
             return node
         if node not in groups:
-            like = TensorType(
-                (), DType.INT8 if node.dtype is DType.BOOL else node.dtype, Quant(1.0)
-            )
-        else:
-            like = types[groups[node]] = types.get(groups[node]) or type_of(node, inputs)
+            return node.reading(inputs).typed(integer_type(node))
+        like = types[groups[node]] = types.get(groups[node]) or type_of(node, inputs)
         return node.reading(inputs).typed(like.shaped(node.shape))
 
     return module.with_graph(rebuild(graph, visit))

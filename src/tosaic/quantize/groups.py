@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeVar
 
-from tosaic.ir import DType, Graph, Input, Module, Node, Quant
+from tosaic.ir import DType, Graph, Input, Module, Node, Quant, TensorType
 from tosaic.ops import Constraint, Conv, Reshape, Resize, preserves_scale
 from tosaic.ops.host import OnCpu
 
@@ -34,6 +34,12 @@ def is_real(node: Node) -> bool:
 
 def real_operands(node: Node) -> list[Node]:
     return [x for x in node.inputs if is_real(x)]
+
+
+def integer_type(node: Node) -> TensorType:
+    """How integers and booleans are stored: as they are, with a byte for each boolean."""
+    dtype = DType.INT8 if node.dtype is DType.BOOL else node.dtype
+    return TensorType(node.shape, dtype, Quant(1.0))
 
 
 def find_groups(module: Module) -> dict[Node, Group]:

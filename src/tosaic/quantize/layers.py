@@ -9,7 +9,7 @@ from torch import Tensor
 from tosaic.ir import DType, Node
 from tosaic.ops import Conv
 from tosaic.quantize.recipe import Weights, bias_fingerprint, fingerprint
-from tosaic.quantize.sensitivity import WeightSensitivity, along_inputs
+from tosaic.quantize.sensitivity import WeightSensitivity
 from tosaic.quantize.weights import Rows, encode_deltas, largest, noise_left, rounded
 
 
@@ -26,8 +26,8 @@ class WeightQuantizer:
     ) -> None:
         self.conv, self.uses, self._sensitivity = conv, uses, sensitivity
         self._before, self._after = equalization.get(uses[0].inputs[0]), equalization.get(uses[0])
-        before = 1.0 if self._before is None else along_inputs(conv, self._before)
-        self._rows = Rows(conv.weight if self._before is None else conv.weight / before)
+        weight, before = conv.weight, self._before
+        self._rows = Rows(weight if before is None else weight / conv.along_inputs(before))
         self.bits = 4 if asked is DType.INT4 else 8
         self._exact = self._rows.exact is not None and self.bits == 8
         self.full_noise = self.noise(self.bits, None)
@@ -49,19 +49,10 @@ class WeightQuantizer:
         return (steps.square() @ rows).item() / 12 * left
 
     def recipe(self, bits: int, rms_steps: float | None) -> Weights:
-        equalization = (
-            () if self._after is None else tuple(round(g, 3) for g in self._after.tolist())
-        )
-        plan, sensitivity = (
-            Weights(
-                fingerprint(self.conv),
-                bias_fingerprint(self.conv),
-                bits,
-                rms_steps,
-                equalization=equalization,
-            ),
-            self._sensitivity,
-        )
+        scales = () if self._after is None else tuple(round(g, 3) for g in self._after.tolist())
+        fingerprints = fingerprint(self.conv), bias_fingerprint(self.conv)
+        plan = Weights(*fingerprints, bits, rms_steps, equalization=scales)
+        sensitivity = self._sensitivity
         if sensitivity is None or self._exact:
             return plan
         diffusion = tuple(round(share, 2) for share in sensitivity.correlation)

@@ -79,8 +79,8 @@ def may_be_huge(node: Node) -> bool:
         case Input():
             return True
         case Table():
-            truths = torch.tensor([False, True]).to(node.inputs[0].dtype.storage)
-            return bool(_is_huge(op.evaluate(truths)).any())
+            booleans = torch.tensor([False, True]).to(node.inputs[0].dtype.storage)
+            return bool(_is_huge(op.evaluate(booleans)).any())
         case Conv():
             numbers = [op.weight] if op.depthwise and op.pointwise else []
             numbers.append(op.bias)

@@ -1,6 +1,6 @@
 """Which of the user's overrides applies to each node."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cache
@@ -36,12 +36,12 @@ def overridden(graph: Graph, overrides: Mapping[str, str]) -> dict[Node, DType]:
     used = {key for keys in matches.values() for key in keys}
     for key in asked:
         if key not in used and matches:
-            names = {name for node in matches for module in node.origin.modules for name in module}
-            raise matches_nothing(key, sorted(names))
+            raise matches_nothing(key, (node.origin for node in matches))
     return {node: asked[keys[-1]] for node, keys in matches.items() if keys}
 
 
-def matches_nothing(key: str, names: list[str]) -> InvalidInput:
+def matches_nothing(key: str, origins: Iterable[Origin]) -> InvalidInput:
+    names = sorted({name for origin in origins for module in origin.modules for name in module})
     nearest = " or ".join(get_close_matches(key, names, cutoff=0.5))
     return InvalidInput(
         f"{key!r} matches no module that is left once batch norms and the like have been folded",

@@ -140,9 +140,8 @@ class Planner:
         name = names(self._statistics.module)
 
         def inherits(node: Node) -> bool:
-            return preserves_scale(node) and [types[x] for x in real_operands(node)[:1]] == [
-                types[node]
-            ]
+            operands = real_operands(node) if preserves_scale(node) else []
+            return bool(operands) and types[operands[0]] == types[node]
 
         return Recipe(
             settings.target,

@@ -37,10 +37,8 @@ class Weights:
         numbers = [*positive, *self.fingerprint, *self.bias_fingerprint, *self.input_means]
         if not (all(map(math.isfinite, numbers)) and min(positive) > 0):
             raise ValueError("a number is out of range")
-        if (
-            self.bits not in (4, 8, 16)
-            or [abs(share) <= 1 for share in self.diffusion] != [True] * 2
-        ):
+        shares = len(self.diffusion) == 2 and all(abs(share) <= 1 for share in self.diffusion)
+        if self.bits not in (4, 8, 16) or not shares:
             raise ValueError("bits or carry is out of range")
 
 

@@ -63,11 +63,6 @@ def _input_means(statistics: Statistics, uses: list[Node]) -> Tensor:
     return total / rows * min(rows / 4, 1)
 
 
-def along_inputs(conv: Conv, values: Tensor) -> Tensor:
-    """One value for each input channel, shaped to meet the weights."""
-    return values.reshape(-1, 1, 1, 1) if conv.depthwise else values
-
-
 def probe(statistics: Statistics, thorough: bool) -> Sensitivity:
     """A thorough run sends more probes, and gathers what GPTQ needs."""
     probes, count = _Probes(statistics), _MANY_PROBES if thorough else _FEW_PROBES
@@ -177,7 +172,7 @@ class _Probes:
     def _add_weight_gradients(
         self, conv: Conv, gradient: Tensor, bias_gradient: Tensor, half: int | None
     ) -> None:
-        means = along_inputs(conv, self._means[conv])
+        means = conv.along_inputs(self._means[conv])
         gradient = torch.addcmul(gradient, bias_gradient[:, None, None, None], means, value=-1)
         squares = gradient.square().sum((1, 2))
         alike = torch.stack([_neighbours(gradient, axis) for axis in (1, 2)])

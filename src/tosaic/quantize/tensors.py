@@ -1,4 +1,4 @@
-"""The type of every tensor and port, once widths and equalization are known."""
+"""The type of every tensor and port, once widths and equalisation scales are known."""
 
 from collections.abc import Iterable, Set
 

@@ -8,8 +8,8 @@ from tosaic import ops
 from tosaic.ir import DType, Node, Quant, constant, unsupported
 
 
-def fake_quantize(x: Node, step: float, zero: int, quant_min: int, quant_max: int) -> Node:
-    """The nearest of the values (code − zero) × step, for codes from quant_min to quant_max."""
+def fake_quantize(x: Node, scale: float, zero: int, quant_min: int, quant_max: int) -> Node:
+    """The nearest of the values (code − zero) × scale, for codes from quant_min to quant_max."""
     # int16 is often kept symmetric, and its one spare code is not worth a clamp.
     quant_min -= quant_min == DType.INT16.min + 1
     dtype = DType.INT8 if quant_max - quant_min < 256 else DType.INT16
@@ -20,25 +20,25 @@ def fake_quantize(x: Node, step: float, zero: int, quant_min: int, quant_max: in
             "and TOSA's tensors have 8 bits, or 16 bits with zero point 0",
             "quantise it to int8, or symmetrically to int16",
         )
-    pin = ops.FakeQuant(dtype, Quant(step, zero + shift))
+    rounding = ops.FakeQuant(dtype, Quant(scale, zero + shift))
     if (quant_min + shift, quant_max + shift) != (dtype.min, dtype.max):
-        x = ops.Clamp((quant_min - zero) * step, (quant_max - zero) * step)(x)
-    elif _rounded_already(x, pin):
+        x = ops.Clamp((quant_min - zero) * scale, (quant_max - zero) * scale)(x)
+    elif _rounded_already(x, rounding):
         return x
-    return pin(x)
+    return rounding(x)
 
 
-def _rounded_already(x: Node, pin: ops.FakeQuant) -> bool:
-    """Quantisers round again after every view. Without those pins, the views can be optimised."""
+def _rounded_already(x: Node, rounding: ops.FakeQuant) -> bool:
+    """Quantisers round again after every view. Without that, the views can be optimised."""
     waiting, seen, rounded = [x], set(), False
     while waiting:
         node = waiting.pop()
-        rounded |= node.op == pin
-        if node in seen or node.op == pin or node.dtype is not DType.FLOAT32:
+        rounded |= node.op == rounding
+        if node in seen or node.op == rounding or node.dtype is not DType.FLOAT32:
             continue
         seen.add(node)
         if node.value is not None:
-            if not torch.equal(pin.evaluate(node.value), node.value):
+            if not torch.equal(rounding.evaluate(node.value), node.value):
                 return False
         elif isinstance(node.op, ops.Constraint) or not ops.preserves_scale(node):
             return False

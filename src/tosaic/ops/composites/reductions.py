@@ -98,12 +98,12 @@ def product(x: Node, dim: int | None = None) -> Node:
 def scan(x: Node, dim: int, combine: Callable[[Node, Node], Node]) -> Node:
     """Running results of an associative operation, in log₂(n) steps."""
     x, axis = line(x, dim)
-    size, reach = x.shape[axis], 1
+    size, distance = x.shape[axis], 1
     with high_precision():
-        while reach < size:
-            earlier, later = (ops.narrow(x, axis, start, size - reach) for start in (0, reach))
-            x = ops.concat([ops.narrow(x, axis, 0, reach), combine(earlier, later)], axis)
-            reach *= 2
+        while distance < size:
+            earlier, later = (ops.narrow(x, axis, at, size - distance) for at in (0, distance))
+            x = ops.concat([ops.narrow(x, axis, 0, distance), combine(earlier, later)], axis)
+            distance *= 2
     return x
 
 

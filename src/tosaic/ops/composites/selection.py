@@ -9,6 +9,7 @@ from tosaic import ops
 from tosaic.ir import DType, Node, constant, with_axis
 from tosaic.ops import host
 from tosaic.ops.composites.values import converted
+from tosaic.ops.host import on_cpu as on_cpu
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,3 @@ def reduced(
 ) -> Node:
     """Padding may be infinite here, so the NPU must not see it."""
     return on_cpu(reduce(padded_with(x, lengths, fill)))
-
-
-def on_cpu(x: Node) -> Node:
-    return x if isinstance(x.op, host.OnCpu) else replace(x, op=host.OnCpu.of(x))
