@@ -1,6 +1,6 @@
 """What every importer gives: a module, and how each of its functions is called."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import TreeSpec
 
 from tosaic.errors import Obstacle, Unsupported
-from tosaic.ir import Module, Op, Shape, TensorType
+from tosaic.ir import Module, Node, Op, Shape, TensorType
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +20,12 @@ class Refused(Op):
 
     def infer(self, *inputs: TensorType) -> TensorType:
         return self.type
+
+
+def check_imported(nodes: Iterable[Node]) -> None:
+    """Raises `Unsupported`, with the obstacles of all of `nodes` that were refused."""
+    if refused := [node.op for node in nodes if isinstance(node.op, Refused)]:
+        raise Unsupported(obstacle for op in refused for obstacle in op.obstacles)
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,5 @@ class Imported:
 
     def checked(self) -> "Imported":
         """Raises `Unsupported` unless the whole model was imported."""
-        refused = [node.op for node in self.module.graph.nodes if isinstance(node.op, Refused)]
-        if refused:
-            raise Unsupported(obstacle for op in refused for obstacle in op.obstacles)
+        check_imported(self.module.graph.nodes)
         return self

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tosaic.errors import Unsupported
-from tosaic.importers import Refused
+from tosaic.importers.imported import check_imported
 from tosaic.importers.torch.refusals import DATA_DEPENDENT
 from tosaic.importers.torch.traced import Traced
 from tosaic.ir import Node, unsupported
@@ -64,8 +63,7 @@ def _on_cpu(test: Body, body: Body, carried: Sequence[Any], shared: Sequence[Any
         operands[:0] = map(Traced, carried, state)
         results = [test(*operands)[0], *body(*operands)]
         going, *nodes = (x.node() if isinstance(x, Traced) else x for x in results)
-        if refused := [x.op for x in in_order([going, *nodes]) if isinstance(x.op, Refused)]:
-            raise Unsupported(obstacle for op in refused for obstacle in op.obstacles)
+        check_imported(in_order([going, *nodes]))
         return going, nodes
 
     with _disable_current_modes():

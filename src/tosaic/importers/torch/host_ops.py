@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
 from tosaic.errors import InvalidInput
+from tosaic.importers.torch.table import operator_key
 from tosaic.ir import Node, TensorType, unsupported
 from tosaic.ops import host
 
@@ -80,10 +80,7 @@ def register_kernel(op: object, function: str, *, cycles: int = 0) -> None:
     It takes the operator's arguments in order, each tensor as a pointer to contiguous `float` or
     `int32_t`, and then a pointer to the result. `cycles` is its cost, for the report.
     """
-    key = op._opoverload if isinstance(op, CustomOpDef) else op
-    if not isinstance(key, OpOverload | OpOverloadPacket):
-        fix = "pass torch.ops.NAMESPACE.NAME, or the result of torch.library.custom_op"
-        raise InvalidInput(f"{op!r} is not a PyTorch operator", fix)
+    key = operator_key(op)
     if not (isinstance(function, str) and re.fullmatch(r"(?!tosaic_)[A-Za-z_]\w*", function, re.A)):
         raise InvalidInput(f"{function!r} cannot name a C function", 'give a name such as "my_op"')
     if not (isinstance(cycles, int) and cycles >= 0):

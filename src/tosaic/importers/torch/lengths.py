@@ -20,7 +20,7 @@ from tosaic.errors import Unsupported
 from tosaic.importers.torch import table
 from tosaic.importers.torch.table import Arguments
 from tosaic.importers.torch.traced import Traced, type_of
-from tosaic.importers.torch.values import as_node
+from tosaic.importers.torch.values import as_node, kind_of
 from tosaic.ir import DType, Node, unsupported
 from tosaic.ops.composites import indexing, ordering, selection
 from tosaic.ops.composites.selection import Length, Selected
@@ -87,8 +87,7 @@ class Lengths:
         if not isinstance(op, OpOverload) or not op._schema.returns:
             return NotImplemented
         this = _Call(self, call, op, args, kwargs)
-        handler = getattr(self, f"_{this.name.rpartition('::')[2]}", None)
-        results = handler(this) if this.name in _HANDLED and handler else None
+        results = _HANDLERS[this.name](self, this) if this.name in _HANDLERS else None
         if results is None and this.name in _REDUCTIONS and this.along_length():
             results = self._reduction(this)
         if results is not None:
@@ -171,8 +170,6 @@ class Lengths:
             return [(part, {0: selected.length}) for part in parts]
         return [(ops.concat([ops.reshape(x, (-1, 1)) for x in parts], 1), {0: selected.length})]
 
-    _where = _nonzero_numpy = _nonzero
-
     def _masked_select(self, c: "_Call") -> "_Results":
         mask = _node(c.named["mask"])
         if mask.shape != c.x.shape or mask.value is not None:
@@ -233,7 +230,7 @@ class Lengths:
         axis = c.named["dim"] % max(x.dim() for x in parts)
         if not any(axis in self.axes(x) for x in recorded):
             return None
-        kind = type_of(torch.empty(0, dtype=c.result.dtype)).dtype
+        kind = kind_of(c.result.dtype)
         pairs = [(x, like) for x, like in zip(parts, recorded, strict=True) if x.numel()]
         lengths = tuple(self.axes(like).get(axis) or Length.of(x.shape[axis]) for x, like in pairs)
         joined = ops.concat([converted(_node(x), kind) for x, _ in pairs], axis)
@@ -257,8 +254,6 @@ class Lengths:
         results = (ops.move_axis(ops.reshape(y, (*x.shape[:-1], -1)), -1, axis) for y in found)
         return [(y, {axis: kept}) for y in results][c.name == "argsort" :]
 
-    _sort = _argsort = _topk
-
     def _argmax(self, c: "_Call") -> "_Results":
         axis = 0 if c.named["dim"] is None and c.x.rank == 1 else c.named["dim"]
         if axis is None or (length := c.own.get(axis % c.x.rank)) is None:
@@ -267,13 +262,11 @@ class Lengths:
         found = ordering.best(rows, 1, "max" in c.name, length.count)
         return [(y, {}) for y in found[c.name.startswith("arg") :]]
 
-    _argmin = _argmax
-
     def _reduction(self, c: "_Call") -> "_Results":
         if c.name in ("max", "min") and len(c.named) > 1:
             return self._argmax(c) if "dim" in c.named else None
         (fill, combine), axes = _REDUCTIONS[c.name], c.dims()
-        kind = type_of(torch.empty(0, dtype=c.result.dtype)).dtype
+        kind = kind_of(c.result.dtype)
         if kind is not DType.FLOAT32 and math.isinf(fill):
             fill = max(min(fill, DType.INT32.max), 0 if kind is DType.BOOL else DType.INT32.min)
         inner = {axis: length for axis, length in c.own.items() if axis in axes}
@@ -295,11 +288,8 @@ class Lengths:
         return [(ops.pad(x, axis, 0, size - x.shape[axis], fill), {})]
 
     def _arange(self, c: "_Call") -> "_Results":
-        end = c.named["end"]
-        if not isinstance(end, Length) or (c.named.get("start", 0), c.named.get("step", 1)) != (
-            0,
-            1,
-        ):
+        start, end, step = c.named.get("start", 0), c.named["end"], c.named.get("step", 1)
+        if not isinstance(end, Length) or (start, step) != (0, 1):
             return None
         return [(as_node(torch.arange(end.bound)), {0: end})]
 
@@ -318,11 +308,24 @@ class Lengths:
 
 _Results = list[tuple[Node, Axes]] | None
 """Each result, with the lengths that are new in it. None declines."""
-_HANDLED = frozenset({
-    "nonzero", "nonzero_numpy", "where", "masked_select", "index", "index_select", "slice", "cat",
-    "topk", "sort", "argsort", "argmax", "argmin", "arange", "scalar_tensor", "torchvision::nms",
-    "tosaic::nms", "pad",
-})  # fmt: skip
+_HANDLERS: dict[str, Callable[[Lengths, "_Call"], _Results]] = {
+    name: handler
+    for names, handler in {
+        "arange": Lengths._arange,
+        "argmax argmin": Lengths._argmax,
+        "cat": Lengths._cat,
+        "index": Lengths._index,
+        "index_select": Lengths._index_select,
+        "masked_select": Lengths._masked_select,
+        "nonzero nonzero_numpy where": Lengths._nonzero,
+        "pad": Lengths._pad,
+        "scalar_tensor": Lengths._scalar_tensor,
+        "slice": Lengths._slice,
+        "topk sort argsort": Lengths._topk,
+        "torchvision::nms tosaic::nms": Lengths._nms,
+    }.items()
+    for name in names.split()
+}
 
 
 class _Uncomputed:

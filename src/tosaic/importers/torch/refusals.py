@@ -1,4 +1,4 @@
-"""What cannot be imported whatever the table holds, and how a refusal stays in the graph."""
+"""What cannot be imported whatever the table holds."""
 
 from collections.abc import Sequence
 from functools import cache

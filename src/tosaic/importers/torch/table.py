@@ -67,17 +67,23 @@ def define(entries: Mapping[str, Builder]) -> None:
         builds(names)(builder)
 
 
-def register_decomposition(op: object) -> Callable[[Function], Function]:
-    """Declares how to compute an operator with other PyTorch operations.
-
-    The decorated function takes the operator's arguments, and is used whenever tosaic meets it.
-    """
+def operator_key(op: object) -> OpOverload | OpOverloadPacket:
+    """What the user's own decomposition or kernel for `op` is filed under."""
     key = op._opoverload if isinstance(op, CustomOpDef) else op
     if not isinstance(key, OpOverload | OpOverloadPacket):
         raise InvalidInput(
             f"{op!r} is not a PyTorch operator",
             "pass torch.ops.NAMESPACE.NAME, or the result of torch.library.custom_op",
         )
+    return key
+
+
+def register_decomposition(op: object) -> Callable[[Function], Function]:
+    """Declares how to compute an operator with other PyTorch operations.
+
+    The decorated function takes the operator's arguments, and is used whenever tosaic meets it.
+    """
+    key = operator_key(op)
 
     def enter(function: Function) -> Function:
         DECOMPOSITIONS[key] = function
