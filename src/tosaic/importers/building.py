@@ -1,6 +1,7 @@
 """What the importers of files share: a table of builders, and checks of what those build."""
 
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -120,13 +121,6 @@ class Budget:
         finally:
             self._depth -= 1
 
-    def passes(self) -> Iterator[int]:
-        yield from range(limits.LOOP_PASSES + 1)
-        raise unsupported(
-            f"this loop makes more than {limits.LOOP_PASSES:,} passes, which is the limit",
-            "export one pass of it, and repeat that on the device",
-        )
-
     def check(self, y: Node) -> Node:
         """Looks at each node that is new, since a later stage would take its shape on trust."""
         fresh = in_order([y], known=self._checked)
@@ -134,6 +128,13 @@ class Budget:
             check_shape(node.shape)
         self._checked.update(fresh)
         return y
+
+
+def passes() -> Iterator[int]:
+    """The number of passes that a loop has made, each time that it is to test its condition."""
+    for made in itertools.count():
+        limits.check_passes(made)
+        yield made
 
 
 def check_shape(shape: Sequence[int]) -> None:

@@ -11,7 +11,7 @@ from tosaic import ops
 from tosaic.importers.building import axis_of, check_shape, invalid, moved, require, shaped
 from tosaic.ir import DType, Node, constant, high_precision, with_axis
 from tosaic.ops.composites import convolution, indexing, reductions
-from tosaic.ops.composites.arithmetic import fixed_power
+from tosaic.ops.composites.arithmetic import fixed_power, quotient
 from tosaic.ops.composites.limits import check_working
 
 Edges = Sequence[tuple[int, int]]
@@ -244,6 +244,11 @@ def running(
     if first is not None:
         y = ops.narrow(ops.pad(y, axis, 1, 0, first), axis, 0, len(order))
     return ops.take(y, axis, order)
+
+
+def divided(x: Node, y: Node) -> Node:
+    """A quotient of integers is rounded towards zero."""
+    return quotient(x, y, x.dtype, "trunc" if x.dtype is DType.INT32 else None)
 
 
 def product(x: Node, axes: Sequence[int]) -> Node:

@@ -27,6 +27,22 @@ def check_operators(count: int) -> None:
         )
 
 
+def check_passes(count: int) -> None:
+    if count > LOOP_PASSES:
+        raise unsupported(
+            f"this loop makes more than {LOOP_PASSES:,} passes, which is the limit",
+            "export one pass of it, and repeat that on the device",
+        )
+
+
+def check_recurrent_steps(count: int) -> None:
+    if count > LOOP_PASSES:
+        raise unsupported(
+            f"it unrolls to {count:,} recurrent steps, and the limit is {LOOP_PASSES:,}",
+            "compile a shorter sequence, and pass the state from one call to the next",
+        )
+
+
 def check_tensor(shape: Sequence[int]) -> None:
     if (size := 4 * math.prod(shape)) > TENSOR_BYTES:
         raise unsupported(

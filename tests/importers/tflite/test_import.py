@@ -87,8 +87,8 @@ def network(path, quantised):
     return path
 
 
-def on_litert(path, stored):
-    model = Interpreter(str(path), experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
+def on_litert(path, stored, kernels=OpResolverType.BUILTIN_REF):
+    model = Interpreter(str(path), experimental_op_resolver_type=kernels)
     model.allocate_tensors()
     model.set_tensor(model.get_input_details()[0]["index"], stored.numpy())
     model.invoke()

@@ -1,6 +1,5 @@
 """One node of an ONNX graph with its operands, and what ONNX's own library knows about it."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +9,6 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, helper, numpy_helper
 from onnx.defs import OpSchema
-from onnx.reference import ReferenceEvaluator
 
 from tosaic.importers.building import invalid, require, summary
 from tosaic.importers.onnx.values import Anything, Value
@@ -37,6 +35,11 @@ class Call:
     opset: int
     operands: Sequence[Anything | None]
 
+    @property
+    def names(self) -> tuple[str, str]:
+        """The operator's name with its version, as in "Clip-6", and without."""
+        return f"{self.node.op_type}-{self.schema.since_version}", self.node.op_type
+
     @cached_property
     def attributes(self) -> dict[str, Any]:
         """Those that the node states, over the schema's defaults."""
@@ -52,7 +55,7 @@ class Call:
         return [x for x in protos if x.type]
 
     @cached_property
-    def _tensors(self) -> dict[str, Value]:
+    def tensors(self) -> dict[str, Value]:
         pairs = zip(self.node.input, self.operands, strict=True)
         return {name: x for name, x in pairs if isinstance(x, Value)}
 
@@ -61,10 +64,10 @@ class Call:
         for name in _POSITIVE:
             sizes = np.array(self.attributes.get(name, 1), ndmin=1)
             require(all(0 < n < 2**31 for n in sizes.tolist()), f"it has the {name} {sizes}")
-        types = {name: x.proto for name, x in self._tensors.items()}
+        types = {name: x.proto for name, x in self.tensors.items()}
         data = {
             name: numpy_helper.from_array(x.array())
-            for name, x in self._tensors.items()
+            for name, x in self.tensors.items()
             if x.is_constant and np.prod(x.shape) <= _MOST_SHAPE_ELEMENTS
         }
         stated = {x.name for x in self.node.attribute}  # STFT's inference mistakes a default.
@@ -77,24 +80,6 @@ class Call:
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
             raise invalid(summary(error)) from None
         return [expected(inferred.get(name, TypeProto())) for name in self.node.output]
-
-    def evaluate(self) -> list[Value] | None:
-        """The results for constant operands, unless the reference evaluator lacks this case."""
-        arrays = {name: x.array() for name, x in self._tensors.items()}
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                results = ReferenceEvaluator(self._alone(), {"": self.opset}).run(None, arrays)
-            return [Value.of(np.asarray(y)) for y in results]
-        except Exception:
-            return None
-
-    def _alone(self) -> onnx.GraphProto:
-        """Only for a graph does the evaluator heed the opset."""
-        inputs, outputs = (
-            [helper.make_empty_tensor_value_info(name) for name in names]
-            for names in (self._tensors, self.node.output)
-        )
-        return helper.make_graph([self.node], "constant", inputs, outputs)
 
     def body(self) -> FunctionProto | None:
         """The operator in terms of others, if the standard defines it so."""

@@ -7,12 +7,12 @@ import numpy as np
 from onnx import GraphProto
 
 from tosaic import ops
-from tosaic.errors import Unsupported
-from tosaic.importers import Refused, layers
-from tosaic.importers.building import Budget, axis_of, folded, no_equivalent, require, shaped
+from tosaic.importers import layers, limits
+from tosaic.importers.building import axis_of, no_equivalent, passes, require, shaped
+from tosaic.importers.imported import check_imported
 from tosaic.importers.onnx.calls import Call
 from tosaic.importers.onnx.values import Anything, Unknown, Value
-from tosaic.ir import DType, Node, unsupported
+from tosaic.ir import DType, unsupported
 from tosaic.ir.graph import in_order
 
 
@@ -21,14 +21,11 @@ class Runner:
     """Runs a subgraph in the scope of the node that holds it."""
 
     run: Callable[[GraphProto, Mapping[str, Anything]], list[Anything]]
-    budget: Budget
 
     def __call__(self, graph: GraphProto, *arguments: Anything | None) -> list[Anything]:
         pairs = zip(graph.input, arguments, strict=True)
         results = self.run(graph, {x.name: value for x, value in pairs if value is not None})
-        if unknown := [y.node for y in results if isinstance(y, Unknown)]:
-            refused = (x.op for x in in_order(unknown) if isinstance(x.op, Refused))
-            raise Unsupported(obstacle for op in refused for obstacle in op.obstacles)
+        check_imported(in_order(y.node for y in results if isinstance(y, Unknown)))
         return results
 
 
@@ -36,10 +33,6 @@ def _tensor(x: Anything | None) -> Value:
     if not isinstance(x, Value):
         raise no_equivalent("a sequence that a branch chooses or a loop stacks")
     return x
-
-
-def _value(y: Node, like: Value, operands: Sequence[Value]) -> Value:
-    return Value(folded(y) if all(x.is_constant for x in operands) else y, like.dtype)
 
 
 def branch(run: Runner, call: Call) -> list[Anything]:
@@ -60,7 +53,16 @@ def branch(run: Runner, call: Call) -> list[Anything]:
 def _stacked(steps: Sequence[Anything], axis: int = 0) -> Value:
     parts = list(map(_tensor, steps))
     y = layers.joined([shaped(x.node, (1, *x.shape)) for x in parts], 0)
-    return _value(ops.move_axis(y, 0, axis_of(y, axis)), parts[0], parts)
+    return Value.made_from(ops.move_axis(y, 0, axis_of(y, axis)), parts)
+
+
+def _keeps_condition(body: GraphProto) -> bool:
+    """Whether it gives back the condition that it takes, so that only the count ends its loop."""
+    same = {body.input[1].name}
+    for node in body.node:
+        if node.op_type == "Identity" and node.input[0] in same:
+            same.update(node.output)
+    return body.output[0].name in same
 
 
 def loop(run: Runner, call: Call) -> list[Anything]:
@@ -68,11 +70,14 @@ def loop(run: Runner, call: Call) -> list[Anything]:
     carried: list[Anything] = [x for x in given if x is not None]
     count = None if most is None else _tensor(most).array("number of passes").item()
     again, rows = condition or Value.of(np.array(True)), []
-    for i in run.budget.passes():
+    body = call.attributes["body"]
+    for i in passes():
         stopped = condition is not None and not _tensor(again).array("number of passes").item()
         if stopped or (count is not None and i >= count):
             break
-        again, *results = run(call.attributes["body"], Value.of(np.array(i)), again, *carried)
+        if i == 0 and count is not None and (condition is None or _keeps_condition(body)):
+            limits.check_passes(count)
+        again, *results = run(body, Value.of(np.array(i)), again, *carried)
         carried, row = results[: len(carried)], results[len(carried) :]
         rows.append(row)
     require(rows or len(call.node.output) == len(carried), "it stacks the results of no pass")
@@ -89,11 +94,10 @@ def scan(run: Runner, call: Call) -> list[Anything]:
 
     def slices(i: int, x: Value) -> list[Value]:
         rows = ops.move_axis(x.node, axis_of(x.node, option("scan_input_axes", i)), 0)
-        steps = zip(range(rows.shape[0]), run.budget.passes(), strict=False)
-        parts = [shaped(ops.narrow(rows, 0, at, 1), rows.shape[1:]) for at, _ in steps]
-        return [_value(y, x, [x]) for y in parts][
-            :: -1 if option("scan_input_directions", i) else 1
-        ]
+        limits.check_passes(rows.shape[0])
+        order = range(rows.shape[0])[:: -1 if option("scan_input_directions", i) else 1]
+        parts = (shaped(ops.narrow(rows, 0, at, 1), rows.shape[1:]) for at in order)
+        return [Value.made_from(y, [x]) for y in parts]
 
     carried: list[Anything] = list(map(_tensor, call.operands[:-count]))
     rows = []

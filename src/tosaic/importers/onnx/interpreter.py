@@ -27,7 +27,7 @@ from onnx import (
 from tosaic.errors import Obstacle, Unsupported
 from tosaic.importers import Refused
 from tosaic.importers.building import Budget, check_shape, distrusted, no_equivalent, require
-from tosaic.importers.onnx import control, operators
+from tosaic.importers.onnx import control, folding, operators
 from tosaic.importers.onnx.calls import Call, Expected, attribute_value, bound
 from tosaic.importers.onnx.reader import Weights
 from tosaic.importers.onnx.values import Anything, Unknown, Value, kind
@@ -38,13 +38,6 @@ _RANDOM = frozenset({
     "RandomUniformLike",
 })  # fmt: skip
 _DATA_DEPENDENT = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
-_NOT_EVALUATED = frozenset({
-    "AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "DequantizeLinear", "Dropout",
-    "GRU", "GridSample", "Hardmax", "LRN", "LSTM", "LogSoftmax", "LpPool", "MaxPool", "RNN",
-    "Resize", "Softmax", "Upsample",
-})  # fmt: skip
-"""The evaluator loops over their elements, ignores their older meaning, or would lose a scale."""
-_KEEP_SCALES = frozenset({"Cast", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
 _ALIASES = {("com.microsoft", "QuantizeLinear"): 21, ("com.microsoft", "DequantizeLinear"): 21}
 """ONNX Runtime's forms for 16 and 4 bits, and the opset that took them up."""
 _TYPED_SINCE = 6
@@ -131,9 +124,7 @@ class Interpreter:
                 if node.op_type == "Constant":
                     return [self._constant(*node.attribute)]
                 if node.op_type in control.TABLE:
-                    run = control.Runner(
-                        lambda graph, values: self._graph(graph, values, scope), self._budget
-                    )
+                    run = control.Runner(lambda graph, values: self._graph(graph, values, scope))
                     return control.TABLE[node.op_type](run, call)
                 if node.op_type not in operators.UNTYPED:
                     expected = call.infer()
@@ -191,17 +182,8 @@ class Interpreter:
             isinstance(x, Value) and x.is_constant for x in given
         ):
             self._budget.count_constant(max(4 * sum(map(math.prod, shapes)) - _bytes(given), 0))
-            scaled = name in _KEEP_SCALES and any(
-                isinstance(x, Value) and x.has_scale for x in given
-            )
-            bounded = sized or name in _DATA_DEPENDENT
-            if (
-                bounded
-                and not scaled
-                and name not in _NOT_EVALUATED
-                and (values := call.evaluate())
-            ):
-                return list(map(_typed, values, expected))
+            if (sized or name in _DATA_DEPENDENT) and (values := folding.evaluate(call, expected)):
+                return values
         if (built := operators.build(call, expected, self._budget)) is not None:
             return built
         if (body := call.body()) is None:
@@ -237,14 +219,6 @@ def _text(name: object) -> str:
 
 def _bytes(values: Iterable[Anything]) -> int:
     return sum(4 * math.prod(x.shape) for x in values if isinstance(x, Value))
-
-
-def _typed(value: Value, like: Expected) -> Value:
-    """The evaluator follows NumPy, which widens some types."""
-    require(like.shape in (None, value.shape), "its operands do not fit each other")
-    if like.dtype in (0, value.dtype):
-        return value
-    return Value.of(value.array().astype(helper.tensor_dtype_to_np_dtype(like.dtype)))
 
 
 def _has_meaning(call: Call) -> bool:

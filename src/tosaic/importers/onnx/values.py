@@ -1,5 +1,6 @@
 """ONNX's values, in the graph's terms."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, TypeProto, helper
 
 from tosaic import ops
-from tosaic.importers.building import no_equivalent, not_constant
+from tosaic.importers.building import folded, no_equivalent, not_constant
 from tosaic.importers.torch.values import as_node, kind_of
 from tosaic.ir import Const, DType, Node, Quant, Shape
 
@@ -56,6 +57,11 @@ class Value:
     @staticmethod
     def of(array: NDArray[Any]) -> "Value":
         return Value(array, helper.np_dtype_to_tensor_dtype(array.dtype))
+
+    @staticmethod
+    def made_from(y: Node, sources: Sequence["Value"]) -> "Value":
+        """`y` holds elements of `sources`, so it has their type, and is constant if they are."""
+        return Value(folded(y) if all(x.is_constant for x in sources) else y, sources[0].dtype)
 
     @property
     def shape(self) -> Shape:

@@ -5,8 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tosaic import ops
 from tosaic.errors import InvalidInput, Unsupported
 from tosaic.importers import Imported, Refused
@@ -17,6 +15,7 @@ from tosaic.importers.building import (
     folded,
     no_equivalent,
     not_constant,
+    passes,
     require,
     shaped,
     wrapped,
@@ -24,21 +23,14 @@ from tosaic.importers.building import (
 from tosaic.importers.recovery import recover_composites
 from tosaic.importers.signature import Declared, as_imported, identifiers, input_shapes
 from tosaic.importers.tflite import tensors
-from tosaic.importers.tflite.operators import TABLE, activated
+from tosaic.importers.tflite.operands import as_read
+from tosaic.importers.tflite.operators import TABLE, fused
 from tosaic.importers.tflite.reader import Operator, Subgraph, Tensor, read
 from tosaic.importers.tflite.state import State
 from tosaic.ir import DType, Graph, Input, Node, Origin, TensorType, located, rebuild, unsupported
 
 _Values = dict[Tensor, Node]
 
-_BIASED = {
-    "CONV_2D": (0, 1, 2),
-    "DEPTHWISE_CONV_2D": (0, 1, 2),
-    "FULLY_CONNECTED": (0, 1, 2),
-    "TRANSPOSE_CONV": (2, 1, 3),
-    "SVDF": (4, 2, 3),
-}
-"""The operands x, weight and bias. Kernels give the bias the scale of the other two's product."""
 _WRAPPING = frozenset({"ADD", "SUB", "MUL", "NEG", "CAST", "ABS", "SQUARE", "SUM"})
 
 
@@ -151,19 +143,17 @@ class _Interpreter:
                 return self._branch(op, *map(operand, op.inputs))
         if op.name not in TABLE:
             raise no_equivalent(op.name.replace("CUSTOM", "the custom operator"))
-        return self._build(op, [operand(x) if x else None for x in op.inputs])
+        return self._build(op, as_read(op, [operand(x) if x else None for x in op.inputs]))
 
     def _build(self, op: Operator, operands: list[Node | None]) -> list[Node]:
         builder = TABLE[op.name]
-        if op.name in _BIASED and (bias := _integer_bias(op)):
-            operands[_BIASED[op.name][2]] = bias
         options = {**op.options, "operator": op}
         built = builder.function(
             *operands, **{k: options[k] for k in builder.keywords & {*options}}
         )
         results: list[Node] = [built] if isinstance(built, Node) else list(built)
         if "fused_activation_function" not in builder.keywords:
-            results[0] = activated(results[0], options.get("fused_activation_function", 0))
+            results[0] = fused(results[0], options.get("fused_activation_function", 0))
 
         variables = [x for x in op.inputs if x and x.is_variable] * (len(results) > len(op.outputs))
         fixed = all(x is None or x.value is not None for x in operands)
@@ -179,7 +169,7 @@ class _Interpreter:
 
     def _loop(self, op: Operator, carried: list[Node]) -> list[Node]:
         test, body = (self._subgraphs[op.options[f"{x}_subgraph_index"]] for x in ("cond", "body"))
-        for _ in self._budget.passes():
+        for _ in passes():
             (again,) = self.run(test, carried)
             if isinstance(again.op, Refused):
                 return [Refused((), _stand_in(y))(again, *carried) for y in op.outputs]
@@ -204,14 +194,6 @@ class _Interpreter:
         require(condition.dtype is DType.BOOL, "its condition is not a boolean")
         chosen = (ops.where(shaped(condition, ()), x, y) for x, y in pairs)
         return list(map(tensors.rounded, chosen, op.outputs))
-
-
-def _integer_bias(op: Operator) -> Node | None:
-    x, weight, bias = (op.inputs[i] if i < len(op.inputs) else None for i in _BIASED[op.name])
-    if not (x and weight and bias and bias.data is not None and "INT" in bias.type):
-        return None
-    require(tensors.is_quantised(x) and tensors.is_quantised(weight), "its bias has no scale")
-    return tensors.as_constant(bias, x.scales.astype(np.float64) * weight.scales)
 
 
 def _stand_in(tensor: Tensor) -> TensorType:

@@ -110,6 +110,7 @@ class _Reader:
         return [getattr(table, field)(i) for i in range(count)]
 
     def _subgraph(self, table: Any, names: list[str]) -> Subgraph:
+        calls = self._each(table, "Operators")  # First, so that too many are refused at once.
         tensors = dict(enumerate(map(self._tensor, self._each(table, "Tensors"))))
 
         def listed(owner: Any, field: str, optional: bool = False) -> tuple[Any, ...]:
@@ -122,7 +123,7 @@ class _Reader:
             Operator(
                 names[x.OpcodeIndex()], listed(x, "Inputs", True), listed(x, "Outputs"), _options(x)
             )
-            for x in self._each(table, "Operators")
+            for x in calls
         )
         return Subgraph(listed(table, "Inputs"), listed(table, "Outputs"), operators)
 

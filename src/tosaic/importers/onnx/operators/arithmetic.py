@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from tosaic import ops
+from tosaic.importers import layers
 from tosaic.importers.building import shaped
 from tosaic.importers.onnx.operators.table import builds, define
 from tosaic.ir import DType, Node, TensorType, constant, unsupported
@@ -23,10 +24,6 @@ def _broadcasting(function: Callable[[Node, Node], Node]) -> Callable[..., Node]
         return function(x, y)
 
     return build
-
-
-def _divide(x: Node, y: Node) -> Node:
-    return arithmetic.quotient(x, y, x.dtype, "trunc" if x.dtype is DType.INT32 else None)
 
 
 def _power(x: Node, exponent: Node) -> Node:
@@ -74,7 +71,7 @@ for _name, _function in {
     "Add": ops.add,
     "Sub": ops.sub,
     "Mul": ops.mul,
-    "Div": _divide,
+    "Div": layers.divided,
     "Pow": _power,
     "Equal": ops.equal,
     "Greater": ops.greater,

@@ -6,6 +6,7 @@ from tosaic import ops
 from tosaic.importers import layers
 from tosaic.importers.building import axis_of, moved, shaped
 from tosaic.importers.layers import from_end
+from tosaic.importers.onnx.calls import Call
 from tosaic.importers.onnx.operators.borrowed import scatter_reduced
 from tosaic.importers.onnx.operators.table import builds
 from tosaic.ir import DType, Node, constant
@@ -65,8 +66,12 @@ def write_cache(
 
 
 @builds("OneHot")
-def one_hot(index: Node, values: Node, *, depth: float | list[float], axis: int) -> Node:
+def one_hot(
+    index: Node, values: Node, *, call: Call, depth: float | list[float], axis: int
+) -> Node:
     size, index = int(torch.tensor(depth).item()), converted(index, DType.INT32)
-    hits = indexing.one_hot(ops.where(ops.greater(0, index), ops.add(index, size), index), size)
+    if call.opset >= 11:  # Before that, a negative index was out of range.
+        index = ops.where(ops.greater(0, index), ops.add(index, size), index)
+    hits = indexing.one_hot(index, size)
     off, on = ops.chunks(values, 0, 2)
     return select(ops.move_axis(hits, -1, axis), on, off, values.dtype)

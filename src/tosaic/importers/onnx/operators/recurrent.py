@@ -12,7 +12,7 @@ from tosaic.importers import limits
 from tosaic.importers.building import folded, permuted, require, shaped
 from tosaic.importers.onnx.calls import Call
 from tosaic.importers.onnx.operators.table import builds
-from tosaic.ir import Node, constant, high_precision, unsupported
+from tosaic.ir import Node, constant, high_precision
 from tosaic.ops.composites.functions import sigmoid, tanh
 from tosaic.ops.composites.products import linear
 from tosaic.ops.recurrent import Kind
@@ -133,12 +133,7 @@ def recurrent(
     functions = [name.capitalize() for name in activations] or usual * count
     if any(n != steps for n in sequence_lens) or not _FUNCTIONS.keys() >= set(functions):
         return None
-    if steps * count > limits.LOOP_PASSES:
-        raise unsupported(
-            f"it unrolls to {steps * count:,} recurrent steps, and the limit is "
-            f"{limits.LOOP_PASSES:,}",
-            "compile a shorter sequence, and pass the state from one call to the next",
-        )
+    limits.check_recurrent_steps(steps * count)
 
     def each(t: Node | None, *shape: int) -> list[Node]:
         t = t or constant(torch.zeros(count, *shape))

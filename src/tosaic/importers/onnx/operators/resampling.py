@@ -141,7 +141,7 @@ def resize(
     exclude_outside: int = 0,
     extrapolation_value: float = 0,
     keep_aspect_ratio_policy: str = "stretch",
-    nearest_mode: str = "floor",
+    nearest_mode: str | None = None,
 ) -> Node | None:
     """The defaults are what the operator did before opset 11, when it had no such attributes."""
     if mode != "nearest" and x.dtype is not DType.FLOAT32:
@@ -153,10 +153,9 @@ def resize(
     else:
         scales = [new / old for new, old in zip(sizes, olds, strict=True)]
         if keep_aspect_ratio_policy != "stretch":
-            scales = [(min if keep_aspect_ratio_policy == "not_larger" else max)(scales)] * len(
-                axes
-            )
-            sizes = [int(scales[0] * old + 0.5) for old in olds]
+            common = (min if keep_aspect_ratio_policy == "not_larger" else max)(scales)
+            scales = [common] * len(axes)
+            sizes = [int(common * old + 0.5) for old in olds]
     check_shape(sizes)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     matrices, inside = {}, torch.ones((1,) * x.rank, dtype=torch.bool)
@@ -169,7 +168,8 @@ def resize(
         if crops:
             inside = inside & ((at >= 0) & (at <= old - 1)).reshape(-1, *(1,) * (x.rank - 1 - axis))
         if mode == "nearest":
-            nearest = _NEAREST[nearest_mode](at.float()).clamp(0, old - 1)  # Ties stay ties.
+            rounding = nearest_mode or ("ceil" if scale < 1 else "floor")
+            nearest = _NEAREST[rounding](at.float()).clamp(0, old - 1)  # Ties stay ties.
             matrices[axis] = F.one_hot(nearest.long(), old).float()
             continue
         require(mode in ("linear", "bilinear", "cubic"), f"{mode!r} is no mode of resizing")

@@ -4,18 +4,13 @@ import numpy as np
 
 from tosaic import ops
 from tosaic.importers import layers
-from tosaic.importers.building import axis_of, folded, require, shaped
+from tosaic.importers.building import axis_of, require, shaped
 from tosaic.importers.limits import check_operators
 from tosaic.importers.onnx.operators.table import UNTYPED
 from tosaic.importers.onnx.values import Value
-from tosaic.ir import Node
 from tosaic.ops.composites import movement
 
 _Sequence = tuple[Value, ...]
-
-
-def _made(y: Node, *sources: Value) -> Value:
-    return Value(folded(y) if all(x.is_constant for x in sources) else y, sources[0].dtype)
 
 
 @UNTYPED.builds("SplitToSequence")
@@ -29,7 +24,7 @@ def split(x: Value, *, axis: int, keepdims: int, split: int | list[int] | None =
         parts = movement.split(x.node, split or 1, axis)
     if split is None and not keepdims:
         parts = [ops.reshape(y, x.shape[:axis] + x.shape[axis + 1 :]) for y in parts]
-    return tuple(_made(y, x) for y in parts)
+    return tuple(Value.made_from(y, [x]) for y in parts)
 
 
 @UNTYPED.builds("ConcatFromSequence")
@@ -38,7 +33,7 @@ def join(sequence: _Sequence, *, axis: int, new_axis: int) -> Value:
     if new_axis:
         axis = axis_of(parts[0], axis, added=1)
         parts = [shaped(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts]
-    return _made(layers.joined(parts, axis), *sequence)
+    return Value.made_from(layers.joined(parts, axis), sequence)
 
 
 @UNTYPED.builds("SequenceInsert")

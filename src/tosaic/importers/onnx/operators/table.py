@@ -19,7 +19,6 @@ from typing import Any
 
 import numpy as np
 
-from tosaic import ops
 from tosaic.importers.building import (
     Budget,
     Builder,
@@ -28,6 +27,7 @@ from tosaic.importers.building import (
     no_equivalent,
     not_constant,
     require,
+    shaped,
     wrapped,
 )
 from tosaic.importers.onnx.calls import Call, Expected
@@ -55,10 +55,8 @@ _MOVES = frozenset({
 
 
 def _entry(call: Call) -> tuple[Builder, Table] | None:
-    name = call.node.op_type
-    keys = (f"{name}-{call.schema.since_version}", name)
     tables = (TABLE, OF_VALUES, UNTYPED)
-    return next(((table[key], table) for key in keys for table in tables if key in table), None)
+    return next(((t[name], t) for name in call.names for t in tables if name in t), None)
 
 
 def has_entry(call: Call) -> bool:
@@ -120,4 +118,4 @@ def _shaped(y: Node, like: Expected, call: Call) -> Node:
     if like.shape is None or call.attributes.get("ceil_mode"):
         return y
     require(y.size == math.prod(like.shape), "its operands do not fit each other")
-    return folded(ops.reshape(y, like.shape)) if y.value is not None else ops.reshape(y, like.shape)
+    return shaped(y, like.shape)

@@ -1,6 +1,6 @@
 """TFLite's operators, by family. Importing a module enters its builders in the table."""
 
 from tosaic.importers.tflite.operators import arithmetic, layers, movement, recurrent
-from tosaic.importers.tflite.operators.table import TABLE, activated
+from tosaic.importers.tflite.operators.table import TABLE, fused
 
-__all__ = ["TABLE", "activated", "arithmetic", "layers", "movement", "recurrent"]
+__all__ = ["TABLE", "arithmetic", "fused", "layers", "movement", "recurrent"]

@@ -37,10 +37,6 @@ def _squared_difference(x: Node, y: Node) -> Node:
     return ops.mul(difference, difference)
 
 
-def _divide(x: Node, y: Node) -> Node:
-    return arithmetic.quotient(x, y, x.dtype, "trunc" if x.dtype is DType.INT32 else None)
-
-
 @builds("SELECT SELECT_V2")
 def select(condition: Node, yes: Node, no: Node, *, operator: Operator) -> Node:
     require(condition.dtype is DType.BOOL and yes.dtype is no.dtype, "its types do not fit")
@@ -126,7 +122,7 @@ _OF_ANY_TYPE: dict[str, Callable[..., Node]] = {
     "ABS": functions.magnitude,
     "ADD": ops.add,
     "ADD_N": lambda *terms: reduce(ops.add, terms),
-    "DIV": _divide,
+    "DIV": layers.divided,
     "EQUAL": ops.equal,
     "FLOOR_DIV": lambda x, y: arithmetic.quotient(x, y, x.dtype, "floor"),
     "FLOOR_MOD": lambda x, y: arithmetic.remainder(x, y, x.dtype, "floor"),

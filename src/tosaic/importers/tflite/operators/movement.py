@@ -99,7 +99,10 @@ def strided_slice(
     shrink_axis_mask: int = 0,
     offset: bool = False,
 ) -> Node:
-    """NumPy's basic indexing. Bit i of a mask says what the i-th index is."""
+    """NumPy's basic indexing. Bit i of a mask says what the i-th index is.
+
+    With `offset`, each end counts from its start, once that has been masked and clamped.
+    """
     entries = [*zip(*(vector(v, "range") for v in (begin, end, strides)), strict=True)]
     ranges: list[range] = []
     shape: list[int] = []
@@ -119,9 +122,10 @@ def strided_slice(
             at = range(x.shape[len(ranges)])[0 if begin_mask >> i & 1 else start]
             ranges.append(range(at, at + 1))
         else:
+            whole = range(x.shape[len(ranges)])
             first = None if begin_mask >> i & 1 else start
-            last = None if end_mask >> i & 1 else stop + start * offset
-            ranges.append(range(x.shape[len(ranges)])[first:last:step])
+            stop += whole[first::step].start * offset
+            ranges.append(whole[first : None if end_mask >> i & 1 else stop : step])
             shape.append(len(ranges[-1]))
     keep_whole(x.rank)
     y = _sliced(x, ranges)
@@ -153,9 +157,9 @@ def broadcast_to(x: Node, shape: Node) -> Node:
 @builds("GATHER")
 def gather(x: Node, index: Node, *, axis: int = 0, batch_dims: int = 0) -> Node:
     require(index.dtype is DType.INT32, "its indices are not integers")
-    if not batch_dims:
+    if not (batch_dims := batch_dims + index.rank * (batch_dims < 0)):
         return layers.gathered(x, index, axis)
-    if axis_of(x, axis) != (batch_dims := batch_dims % index.rank):
+    if axis_of(x, axis) != batch_dims:
         raise no_equivalent("a batched GATHER along an axis that does not follow the batch")
     return layers.gathered_nd(x, shaped(index, (*index.shape, 1)), batch_dims)
 

@@ -10,7 +10,7 @@ from tosaic.importers.building import no_equivalent, permuted, require, shaped
 from tosaic.importers.tflite import tensors
 from tosaic.importers.tflite.operators.table import NONE, activated, builds, reals
 from tosaic.importers.tflite.reader import Operator, Tensor
-from tosaic.ir import DType, Node, Quant, high_precision, unsupported
+from tosaic.ir import DType, Node, Quant, high_precision
 from tosaic.ops.composites import products
 from tosaic.ops.composites.functions import sigmoid
 from tosaic.ops.composites.values import known
@@ -99,11 +99,7 @@ def lstm(
     order = (0, 1, 2) if time_major else (1, 0, 2)
     x = permuted(x, order)
     (steps, batch, _), size = x.shape, weights[0].shape[0]
-    if steps > limits.LOOP_PASSES:
-        raise unsupported(
-            f"it unrolls to {steps:,} recurrent steps, and the limit is {limits.LOOP_PASSES:,}",
-            "convert the model for a shorter sequence; its state passes from call to call",
-        )
+    limits.check_recurrent_steps(steps)
     shapes, outputs = (hidden.shape, cell.shape), []
     hidden, cell = shaped(hidden, (batch, size)), shaped(cell, (batch, size))
     bias = torch.cat([known(weights[8 + i], "bias") for i in (0, 1, 3, 2)])

@@ -12,7 +12,7 @@ from typing import Any
 
 from tosaic import ops
 from tosaic.importers.building import Table, no_equivalent, not_constant, require
-from tosaic.ir import DType, Node
+from tosaic.ir import DType, Node, unsupported
 from tosaic.ops.composites.arithmetic import clamp
 
 TABLE = Table()
@@ -28,6 +28,16 @@ def activated(x: Node, function: int) -> Node:
     if function not in (NONE, TANH):
         raise no_equivalent(f"fused activation {function}")
     return ops.Function("TANH")(x) if function == TANH else x
+
+
+def fused(x: Node, function: int) -> Node:
+    """Outside recurrent layers, kernels can only clamp. They reject a tanh, or leave it out."""
+    if function == TANH:
+        raise unsupported(
+            "this operator has a fused tanh, which LiteRT's kernels do not apply",
+            "convert the model again, with the tanh as an operator of its own",
+        )
+    return activated(x, function)
 
 
 def numbers(x: Node, role: str) -> Any:

@@ -1,0 +1,111 @@
+"""Single operators, where LiteRT's reference kernels do what the schema does not say."""
+
+import numpy as np
+import pytest
+import torch
+from ai_edge_litert.interpreter import OpResolverType
+
+import tosaic
+from tests.importers.tflite.test_import import on_litert
+from tests.support import sqnr_db
+from tests.support.compiled import randn
+from tosaic.export.tflite_writer import Model, Spec
+
+FLOAT = "TOSA-1.0+FP"
+VALID, TANH = 1, 4
+
+
+def single(folder, name, operands, result, options="", **fields):
+    """An operand is the input's `Spec`, a list of integers, or a `Spec` with its data."""
+    model = Model()
+    graph = model.subgraph()
+
+    def tensor(x):
+        if isinstance(x, Spec):
+            graph.inputs.append(graph.tensor(x))
+            return graph.inputs[-1]
+        if isinstance(x, tuple):
+            return graph.tensor(x[0], data=x[1].tobytes())
+        return graph.constant(x, "int32")
+
+    graph.outputs = [graph.tensor(result)]
+    graph.operator(name, list(map(tensor, operands)), graph.outputs, options, **fields)
+    (path := folder / "m.tflite").write_bytes(model.finish())
+    return path
+
+
+def reals(*shape):
+    return Spec(shape, "float32")
+
+
+@pytest.mark.parametrize(
+    ("begin", "length", "stride", "mask"),
+    [(1, 3, 1, 0), (-2, 2, 1, 0), (3, 2, 1, 1), (-2, -3, -1, 0), (-9, 2, 1, 0), (1, -2, -1, 1)],
+)
+def test_a_slices_offset_counts_from_where_it_really_begins(tmp_path, begin, length, stride, mask):
+    operands, options = [reals(6), [begin], [length], [stride]], {"Offset": True, "BeginMask": mask}
+    path = single(
+        tmp_path, "STRIDED_SLICE", operands, reals(abs(length)), "StridedSliceOptions", **options
+    )
+    x = torch.arange(6.0)
+    assert tosaic.compile(path, target=FLOAT).run(x).tolist() == on_litert(path, x)[0].tolist()
+
+
+def test_a_gather_may_have_one_index_for_each_batch(tmp_path):
+    operands, x = [reals(2, 3), [2, 0]], randn(2, 3)
+    path = single(tmp_path, "GATHER", operands, reals(2), "GatherOptions", Axis=1, BatchDims=1)
+    assert torch.equal(tosaic.compile(path, target=FLOAT).run(x), on_litert(path, x)[0])
+
+
+POOL = {"Padding": VALID, "StrideH": 1, "StrideW": 1, "FilterHeight": 1, "FilterWidth": 2}
+COPYING = {
+    "RESHAPE": ([[1, 8]], (1, 8), "", {}),
+    "TRANSPOSE": ([[0, 2, 1, 3]], (1, 2, 2, 2), "", {}),
+    "SLICE": ([[0, 1, 0, 0], [1, 1, 2, 2]], (1, 1, 2, 2), "", {}),
+    "PAD": ([[[0, 0], [1, 0], [0, 0], [0, 0]]], (1, 3, 2, 2), "", {}),
+    "GATHER": ([[0]], (1, 2, 2, 2), "GatherOptions", {}),
+    "MAX_POOL_2D": ([], (1, 2, 1, 2), "Pool2DOptions", POOL),
+    "MAXIMUM": ([(Spec((1,), "int8", 0.3, 9), np.int8([5]))], (1, 2, 2, 2), "", {}),
+}
+
+
+@pytest.mark.parametrize("name", COPYING)
+def test_an_operator_that_copies_integers_does_not_rescale_them(tmp_path, name):
+    others, shape, options, fields = COPYING[name]
+    operands = [Spec((1, 2, 2, 2), "int8", 0.03, -5), *others]
+    path = single(tmp_path, name, operands, Spec(shape, "int8", 0.05, 7), options, **fields)
+    program, x = tosaic.compile(path, target="ethos-u85-256"), randn(1, 2, 2, 2)
+    (expected,) = on_litert(path, program.inputs[0].encode(x))
+    assert torch.equal(program.outputs[0].encode(program.run(x)), expected)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_the_weights_of_a_float_layer_are_signed_whatever_their_type(tmp_path, dtype):
+    codes, x = (40 * randn(4, 8)).clamp(-127, 127).to(torch.int8).numpy(), randn(1, 8, seed=1)
+    operands = [reals(1, 8), (Spec((4, 8), dtype, 0.01), codes), (reals(4), np.zeros(4, "f"))]
+    path = single(tmp_path, "FULLY_CONNECTED", operands, reals(1, 4), "FullyConnectedOptions")
+    assert sqnr_db(on_litert(path, x)[0], tosaic.compile(path, target=FLOAT).run(x)) > 30
+
+
+def test_a_table_of_embeddings_is_signed_whatever_its_type(tmp_path):
+    table = Spec((2, 2), "uint8", 0.5), np.int8([[1, -2], [-3, 4]])
+    path = single(tmp_path, "EMBEDDING_LOOKUP", [Spec((2,), "int32"), table], reals(2, 2))
+    x = torch.tensor([1, 0], dtype=torch.int32)
+    assert torch.equal(tosaic.compile(path, target=FLOAT).run(x), on_litert(path, x)[0])
+
+
+def test_a_fused_tanh_which_kernels_leave_out_is_refused(tmp_path):
+    operands, x = [reals(4), (reals(4), np.ones(4, "f"))], randn(4)
+    path = single(tmp_path, "ADD", operands, reals(4), "AddOptions", FusedActivationFunction=TANH)
+    assert torch.equal(on_litert(path, x)[0], x + 1)
+    (obstacle,) = tosaic.check(path, target=FLOAT)
+    assert "fused tanh" in obstacle.cause
+
+
+def test_a_local_response_has_its_radius_on_both_sides(tmp_path):
+    """Here the optimised kernel is the judge. The reference one stops a channel short."""
+    spec, x = reals(1, 2, 2, 5), randn(1, 2, 2, 5)
+    name, options = "LOCAL_RESPONSE_NORMALIZATION", "LocalResponseNormalizationOptions"
+    path = single(tmp_path, name, [spec], spec, options, Radius=1, Bias=1.5, Alpha=0.3, Beta=0.7)
+    (expected,) = on_litert(path, x, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
+    assert sqnr_db(expected, tosaic.compile(path, target=FLOAT).run(x)) > 90
