@@ -9,7 +9,7 @@ import soundfile
 import torch
 
 from tests.data.files import assert_holds, read, takes, write
-from tosaic import InvalidInput
+from tosaic import InvalidInput, TosaicWarning
 from tosaic.data import Preprocessing, Samples
 
 PCM = np.array([0, 1, -1, 32767, -32768, 12345], np.int16)
@@ -90,6 +90,19 @@ def test_a_folder_of_audio_is_read_without_its_strays():
     for stray in ("labels.csv", "features.npy", "cover.jpg"):
         write(f"d/{stray}", b"junk")
     assert_holds(*read("d", takes(1, 6), sample_rate=16000), PCM / 32768)
+
+
+def test_a_truncated_wav_is_read_with_a_warning():
+    with pytest.warns(TosaicWarning, match="a.wav is cut short: it has 8 of its 12 bytes"):
+        (actual,) = read(write("a.wav", encoded(PCM)[:-4]), takes(1, 4), sample_rate=16000)
+    assert_holds(actual, PCM[:4] / 32768)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("length", [0x7FFFF000, 0xFFFFFFFF])
+def test_a_wav_from_a_pipe_is_whole(length):
+    content = encoded(PCM)[:40] + length.to_bytes(4, "little") + PCM.tobytes()
+    assert_holds(*read(write("a.wav", content), takes(1, 6), sample_rate=16000), PCM / 32768)
 
 
 FLAC = encoded(tone(16000), format="FLAC")

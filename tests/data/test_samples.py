@@ -8,7 +8,7 @@ from PIL import Image
 
 from tests.data.files import assert_holds, read, takes, write
 from tosaic import InvalidInput, TosaicWarning
-from tosaic.data import Preprocessing, Samples, Slot, images, npy, samples, sheet
+from tosaic.data import Preprocessing, Samples, Slot, images, npy, samples, text
 
 BYTES = np.random.default_rng(0).integers(0, 256, (4, 3, 6, 8), dtype=np.uint8)
 CLEAN = BYTES.astype(np.float32) / 255
@@ -283,13 +283,13 @@ def test_truncated_files_are_named(name, content, kept):
         (samples, "MAX_SAMPLES", "a.npy", CLEAN),
         (npy, "MAX_FORTRAN_BYTES", "a.npy", np.asfortranarray(CLEAN)),
         (images, "MAX_PIXELS", "a.png", RGB),
-        (sheet, "MAX_BYTES", "a.csv", "1\n2\n"),
+        (text, "MAX_BYTES", "a.csv", "1\n2\n"),
     ],
 )
 def test_limits(monkeypatch, module, limit, name, content):
     monkeypatch.setattr(module, limit, 3)
     with pytest.raises(InvalidInput, match="over"):
-        read(write(name, content), takes(1, 2) if module is sheet else takes(1, 3, 6, 8))
+        read(write(name, content), takes(1, 2) if module is text else takes(1, 3, 6, 8))
 
 
 def test_an_archive_is_streamed():

@@ -24,7 +24,6 @@ def cameras(
     if board and board.cameras and not flags and preprocessing.states_pixel_scale:
         flags = [f"{x.name}={usual}" for x in slots if is_image(x.shape, x.dtype)]
     images = [slot.name for slot in slots if slot.channel_axis is not None]
-    white = preprocessing.pixel_max or 1
     found = {}
     for flag in flags:
         name, _, format = flag.rpartition("=")
@@ -34,8 +33,7 @@ def cameras(
         words = [choose("camera format", word, _CAMERA_WORDS) for word in format.split(",")]
         if len({_CAMERA_WORDS.index(word) // 2 for word in words}) < len(set(words)):
             raise InvalidInput(f"--camera {flag} contradicts itself", "give one word of each pair")
-        if preprocessing.pixel_max is None and max(preprocessing.mean or [0]) > 1:
-            raise InvalidInput("--mean is over 1, but white is 1", "add --pixel-max 255")
+        white = preprocessing.white()
         found[choose("input", name, [slot.name for slot in slots]) if name else images[0]] = Camera(
             next((word for word in words if word.endswith("int8")), usual),
             "BGR" if "BGR" in words else "RGB",

@@ -2,6 +2,6 @@
 
 from tosaic.data.preprocessing import Preprocessing
 from tosaic.data.samples import Samples
-from tosaic.data.slot import Slot
+from tosaic.data.slot import Slot, slots_for
 
-__all__ = ["Preprocessing", "Samples", "Slot"]
+__all__ = ["Preprocessing", "Samples", "Slot", "slots_for"]

@@ -1,6 +1,7 @@
 """Finding a model's inputs among saved arrays, whatever their names and the order of their axes."""
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from tosaic.data.framing import Framing
 from tosaic.data.npy import Stored, appended_arrays, archive_keys
 from tosaic.data.preprocessing import Preprocessing
 from tosaic.data.slot import Array, Slot, Source, without_ones
-from tosaic.errors import InvalidInput
+from tosaic.errors import InvalidInput, TosaicWarning
 
 SUFFIXES = {".npy", ".npz"}
 
@@ -96,6 +97,12 @@ def _source(array: Stored, slot: Slot, preprocessing: Preprocessing) -> Source:
             f"takes 0 to {white} or 0 to 1",
             f"add --pixel-max {white} or --pixel-max 1, and --mean and --std if it needs them",
         )
+    if dtype.name == "int8" and slot.quantized_range and slot.dtype.is_floating_point:
+        message = (
+            f"int8 arrays are read as real values of input {slot.name!r}; if they are quantised "
+            "already, save (values − zero point) × scale"
+        )
+        warnings.warn(message, TosaicWarning, stacklevel=1)
 
     def read() -> Iterator[Array]:
         for stored in array.items(tuple(slot.item_shape[axis] for axis in order)):

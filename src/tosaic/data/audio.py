@@ -1,5 +1,7 @@
 """WAV and FLAC files, decoded by libsndfile and resampled by soxr."""
 
+import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,7 +15,7 @@ import torch
 from tosaic.data.framing import Framing, window_axes
 from tosaic.data.preprocessing import Preprocessing
 from tosaic.data.slot import Array, Slot, Source
-from tosaic.errors import InvalidInput
+from tosaic.errors import InvalidInput, TosaicWarning
 
 SUFFIXES = {".flac", ".wav"}
 _PCM_SCALE = 2**15
@@ -21,11 +23,14 @@ _UNKNOWN_LENGTH = 2**63 - 1
 """What libsndfile gives for a FLAC file that was encoded into a pipe."""
 _LOUDEST = 16
 """A float file may pass full scale, but one that does so by 24 dB holds unscaled PCM."""
+_PLACEHOLDER_BYTES = 0x7FFF0000
+"""A WAV file that was written to a pipe states a length of about 2 or 4 GiB."""
 
 
 def audio_source(path: Path, slot: Slot, preprocessing: Preprocessing) -> Source:
     with _opened(path) as sound:
         frames, channels, file_rate = sound.frames, sound.channels, sound.samplerate
+        _warn_if_truncated(path, sound)
     framing = _framing(path, channels, slot, preprocessing)
     if (rate := preprocessing.sample_rate) is None:
         raise InvalidInput(
@@ -43,6 +48,15 @@ def audio_source(path: Path, slot: Slot, preprocessing: Preprocessing) -> Source
 
     source = framing.source(str(path), round(frames * rate / file_rate), blocks, pad=True)
     return replace(source, position=lambda i: f"{i // slot.batch * framing.hop / rate:.3f} s")
+
+
+def _warn_if_truncated(path: Path, sound: soundfile.SoundFile) -> None:
+    """libsndfile reads what is left of a WAV file, and notes the loss only in its log."""
+    if sizes := re.search(r"^data : (\d+) \(should be (\d+)\)", sound.extra_info, re.MULTILINE):
+        stated, present = map(int, sizes.groups())
+        if present < stated < _PLACEHOLDER_BYTES:
+            message = f"{path} is cut short: it has {present:,} of its {stated:,} bytes of audio"
+            warnings.warn(message, TosaicWarning, stacklevel=1)
 
 
 def _framing(path: Path, channels: int, slot: Slot, preprocessing: Preprocessing) -> Framing:

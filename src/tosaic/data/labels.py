@@ -1,19 +1,19 @@
 """The labels of a data set: its folders' names, an array beside its inputs, or a file of them."""
 
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from tosaic.data import numerals
 from tosaic.data.npy import Stored, archive_keys
 from tosaic.data.slot import Array
+from tosaic.data.text import read_text
 from tosaic.errors import InvalidInput, TosaicWarning
 
 KEYS = ("labels", "label", "y", "targets", "target")
 """The usual names of labels, in an archive or a dict."""
-_MAX_TEXT_BYTES = 64 << 20
 
 
 def class_folders(root: Path, files: Sequence[Path]) -> list[str]:
@@ -39,7 +39,10 @@ def numbered(names: Sequence[str], classes: Sequence[str] | None, count: int | N
         )
     numbers = {name: number for number, name in enumerate(classes or found)}
     if missing := [name for name in found if name not in numbers]:
-        raise InvalidInput(f"{missing[0]!r} is not among the classes", "add it, or move it away")
+        raise InvalidInput(
+            f"{missing[0]!r} is not among the classes, which start with {next(iter(numbers))!r}",
+            "list each class by its name alone, as the data spells it",
+        )
     return [numbers[name] for name in names]
 
 
@@ -62,17 +65,15 @@ def in_file(file: Path, count: int) -> Array | list[str]:
         return _array(Stored(file), count)
     labels = lines(file)
     _check_count(file, len(labels), count)
-    return np.array(labels, int) if all(re.fullmatch(r"\d{1,9}", x) for x in labels) else labels
+    numbers = np.array([numerals.value(label, ".") for label in labels])
+    if not np.isfinite(numbers).all():
+        return labels
+    # np.savetxt writes class 3 as 3.000e+00. Fractions are targets, for a metric.
+    return numbers.astype(np.float32 if (numbers % 1).any() else np.int64)
 
 
 def lines(file: Path) -> list[str]:
-    try:
-        if file.stat().st_size <= _MAX_TEXT_BYTES:
-            return list(filter(None, map(str.strip, file.read_text("utf-8-sig").splitlines())))
-    except UnicodeDecodeError:
-        pass
-    cause = f"{file} is not UTF-8 text of at most {_MAX_TEXT_BYTES >> 20} MiB"
-    raise InvalidInput(cause, "write one name or number on each line")
+    return list(filter(None, map(str.strip, read_text(file).splitlines())))
 
 
 def _array(stored: Stored, count: int) -> Array:
@@ -86,4 +87,7 @@ def _array(stored: Stored, count: int) -> Array:
 
 def _check_count(where: object, labels: int, items: int) -> None:
     if labels != items:
-        raise InvalidInput(f"{where} has {labels} labels for {items} samples", "give one for each")
+        raise InvalidInput(
+            f"{where} has {labels} labels for {items} samples",
+            "give one for each, in the order that `tosaic run` lists them, and nothing else",
+        )

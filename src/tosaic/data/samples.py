@@ -1,5 +1,7 @@
 """A file or a folder as a stream of a model's inputs."""
 
+import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
@@ -10,10 +12,16 @@ from tosaic.data import arrays, audio, images, pixels, tables
 from tosaic.data.folders import files_in
 from tosaic.data.preprocessing import Preprocessing
 from tosaic.data.slot import Slot, Source
-from tosaic.errors import InvalidInput
+from tosaic.errors import InvalidInput, TosaicWarning
 
 MAX_SAMPLES = 1_000_000
 _KINDS = "a .npy, .npz, image, WAV, FLAC or CSV file"
+_CONVERT_TO = {
+    **dict.fromkeys((".avif", ".heic", ".heif"), ".png"),
+    **dict.fromkeys((".aac", ".m4a", ".mp3", ".ogg", ".opus"), ".wav"),
+    **dict.fromkeys((".xls", ".xlsx"), ".csv"),
+}
+"""Formats in which people keep samples, and which are not read, each with one that is."""
 
 
 class Samples:
@@ -31,6 +39,7 @@ class Samples:
     ) -> None:
         """`saved` is a program's, which `preprocessing` overrides flag by flag."""
         merged = preprocessing.over(saved) if saved else preprocessing
+        calibrated = None if preprocessing.columns else merged.column_names  # The flag wins.
         files = _data_files(path, merged)
         self.are_arrays = all(file.suffix.lower() in arrays.SUFFIXES for file in files)
         if merged.of_arrays or not self.are_arrays:
@@ -50,22 +59,12 @@ class Samples:
             self.counts[file] = sum(sources[0].count for sources in parts)
 
         firsts = [sources[0] for sources in self._parts]
-        tables.check_column_order(firsts)
-        items = sum(source.count for source in firsts)
-        if items < 1:
-            raise InvalidInput(f"{path} holds no samples", f"give {_KINDS}, or a folder of them")
-        batch = slots[0].batch
-        self._calls, left_over = divmod(items, batch)
-        if left_over:
-            raise InvalidInput(
-                f"{path} holds {items} items, but the model takes batches of {batch}",
-                f"give a multiple of {batch}, or export the model with a batch of 1",
-            )
-        if self._calls > MAX_SAMPLES:
-            raise InvalidInput(f"{path} holds over {MAX_SAMPLES:,} samples", "give fewer")
+        tables.check_column_order(firsts, calibrated or ())
+        self.column_names = next((source.columns for source in firsts if source.columns), None)
+        self._calls = _call_count(path, sum(self.counts.values()), slots[0].batch)
         ends = accumulate(source.count for source in firsts)
         self._resets = {
-            end // batch
+            end // slots[0].batch
             for (before, after), end in zip(pairwise(firsts), ends, strict=False)
             if before.is_recording or after.is_recording
         } - {0, self._calls}
@@ -123,13 +122,29 @@ class Samples:
             yield torch.stack(batch).reshape(slot.shape)
 
 
+def _call_count(path: Path, items: int, batch: int) -> int:
+    if items < 1:
+        raise InvalidInput(f"{path} holds no samples", f"give {_KINDS}, or a folder of them")
+    calls, left_over = divmod(items, batch)
+    if left_over:
+        raise InvalidInput(
+            f"{path} holds {items} items, but the model takes batches of {batch}",
+            f"give a multiple of {batch}, or export the model with a batch of 1",
+        )
+    if calls > MAX_SAMPLES:
+        fix = "give fewer, or for a recording a longer --hop"
+        raise InvalidInput(f"{path} holds over {MAX_SAMPLES:,} samples", fix)
+    return calls
+
+
 def _data_files(path: Path, preprocessing: Preprocessing) -> list[Path]:
     if not path.exists():
         raise InvalidInput(f"{path} does not exist", "check the path")
     stored = arrays.SUFFIXES | images.SUFFIXES
     if not path.is_dir():
         if path.suffix.lower() not in {*stored, *audio.SUFFIXES, *tables.SUFFIXES, ".txt"}:
-            raise InvalidInput(f"{path} is not {_KINDS}", "save the samples with np.save")
+            fix = f"save it as {_CONVERT_TO.get(path.suffix.lower(), '.npy, with np.save')}"
+            raise InvalidInput(f"{path} is not {_KINDS}", fix)
         return [path]
 
     # Data sets keep labels in tables, and features beside their audio, so one kind is read.
@@ -139,5 +154,10 @@ def _data_files(path: Path, preprocessing: Preprocessing) -> list[Path]:
     if preprocessing.sample_rate:
         kinds.insert(0, audio.SUFFIXES)
     files = files_in(path)
-    of_each_kind = ([file for file in files if file.suffix.lower() in kind] for kind in kinds)
-    return next(filter(None, of_each_kind), [])
+    suffixes = Counter(file.suffix.lower() for file in files)
+    chosen = next((kind for kind in kinds if kind & suffixes.keys()), set[str]())
+    for suffix, readable in _CONVERT_TO.items():
+        if suffixes[suffix] and (readable in chosen or not chosen):
+            skipped = f"{suffixes[suffix]} {suffix} file(s) in {path} are skipped"
+            warnings.warn(f"{skipped}; save them as {readable}", TosaicWarning, stacklevel=1)
+    return [file for file in files if file.suffix.lower() in chosen]

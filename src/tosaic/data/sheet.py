@@ -11,13 +11,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-import webencodings  # type: ignore[import-untyped]
-
 from tosaic.data.numerals import is_number
+from tosaic.data.text import read_text
 from tosaic.errors import InvalidInput, TosaicWarning
 
-MAX_BYTES = 2**26
-"""A file is read whole, and as Python's strings it takes about twenty times its size."""
 _SEPARATORS = "\t;|, "
 _ROWS_EXAMINED = 200
 """Enough to see past the longest preamble that a data logger writes."""
@@ -53,7 +50,7 @@ class Sheet:
 
     @staticmethod
     def read(path: Path) -> "Sheet":
-        text = _text(path)
+        text = read_text(path)
         separator = max(_SEPARATORS, key=lambda separator: _fitness(text, separator))
         try:
             rows = list(_rows(text, separator))
@@ -66,16 +63,6 @@ class Sheet:
         start, body = _body(path, rows, set(numeric))
         headers = [_uncommented(row, separator) for row in reversed(rows[:start])]
         return Sheet(headers, body, numeric, separator)
-
-
-def _text(path: Path) -> str:
-    if path.stat().st_size > MAX_BYTES:
-        raise InvalidInput(f"{path} is over {MAX_BYTES >> 20} MiB", "split it, or use np.save")
-    # Numbers are ASCII, so an older code page costs only the accents in titles and names.
-    text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="replace")
-    if "\0" in text:
-        raise InvalidInput(f"cannot read {path}: it is not text", "save it as CSV, in UTF-8")
-    return str(text)
 
 
 def _rows(text: str, separator: str) -> Iterator[Row]:

@@ -1,7 +1,7 @@
 """What one input of a model takes, and where its values come from."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tosaic.errors import InvalidInput
 from tosaic.ports.camera import Feed
-from tosaic.ports.port import Port
+from tosaic.ports.port import Port, in_model_order
 
 Array = NDArray[Any]
 
@@ -22,11 +22,17 @@ class Slot:
     dtype: torch.dtype
     feed: Feed | None = None
     """Set if a camera feeds it. That then says how pixels become its values."""
+    quantized_range: tuple[float, float] | None = None
+    """The least and the greatest value that its port holds, if that has 8 bits."""
 
     @staticmethod
     def of(port: Port) -> "Slot":
-        feed = Feed(port.camera, port.name, port.shape, port.model_dtype) if port.camera else None
-        return Slot(port.name, tuple(port.shape), port.model_dtype, feed)
+        slot = Slot(port.name, tuple(port.shape), port.model_dtype, port.feed)
+        if port.scale is None or port.dtype not in ("int8", "uint8"):
+            return slot
+        limits = np.iinfo(port.dtype)
+        low, high = ((x - (port.zero_point or 0)) * port.scale for x in (limits.min, limits.max))
+        return replace(slot, quantized_range=(low, high))
 
     @property
     def channel_axis(self) -> int | None:
@@ -71,7 +77,11 @@ class Source:
     position: Callable[[int], str] = str
     """Says where in the file the item with this index lies."""
     columns: tuple[str, ...] = ()
-    """The names of a table's channels."""
+    """The names of a table's channels, if its header gives them."""
+
+
+def slots_for(inputs: Iterable[Port]) -> list[Slot]:
+    return [Slot.of(port) for port in in_model_order(inputs)]
 
 
 def without_ones(shape: Sequence[int]) -> list[int]:

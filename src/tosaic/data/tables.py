@@ -1,6 +1,7 @@
 """CSV files: a row for each time step or sample, and a column for each channel or feature."""
 
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -40,15 +41,17 @@ def table_source(path: Path, slot: Slot, preprocessing: Preprocessing) -> Source
     return replace(source, columns=tuple(map(_key, _names(sheet, columns))))
 
 
-def check_column_order(sources: Iterable[Source]) -> None:
-    """A model's channels have no names, so only another file can show that one is out of order."""
-    first_with: dict[frozenset[str], Source] = {}
+def check_column_order(sources: Iterable[Source], calibrated: Sequence[str]) -> None:
+    """A model's channels have no names, so only other data can show that some are out of order."""
+    first_seen = {frozenset(calibrated): ("the calibration data", tuple(calibrated))}
     for source in sources:
-        first = first_with.setdefault(frozenset(source.columns), source)
-        if source.columns != first.columns:
+        origin, names = first_seen.setdefault(
+            frozenset(source.columns), (source.origin, source.columns)
+        )
+        if source.columns != names:
             raise InvalidInput(
-                f"{source.origin} has its columns in another order than {first.origin}",
-                f"name them in the model's order, as in --columns {','.join(first.columns)}",
+                f"{source.origin} has its columns in another order than {origin}",
+                f"name them in the model's order, as in --columns {shlex.quote(','.join(names))}",
             )
 
 
@@ -97,12 +100,11 @@ def _key(name: str) -> str:
 def _names(sheet: Sheet, columns: Sequence[int]) -> list[str]:
     """From the nearest row that gives each column its own, as a row of units seldom does."""
     rows = ([row.cell(column) for column in columns] for row in sheet.headers)
-    numbers = [str(column + 1) for column in columns]
-    return next((names for names in rows if len({*names} - {""}) == len(columns)), numbers)
+    return next((names for names in rows if len({*names} - {""}) == len(columns)), [])
 
 
 def _listed(sheet: Sheet, columns: Sequence[int]) -> str:
-    names = _names(sheet, columns)
+    names = _names(sheet, columns) or [str(column + 1) for column in columns]
     return ", ".join(names if len(names) <= _NAMES_SHOWN else [*names[:2], "…", names[-1]])
 
 

@@ -1,5 +1,6 @@
 """How one tensor of the model is stored on the device."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,7 +43,7 @@ class Port:
         A camera's port takes the sensor's own frame too.
         """
         values = self._checked(tensor)
-        if feed := self._feed:
+        if feed := self.feed:
             values = (feed.levels(torch.tensor(values)) + feed.black).numpy()
         elif self.scale is not None:
             limits = np.iinfo(self.dtype)
@@ -59,7 +60,7 @@ class Port:
         values = torch.as_tensor(stored).to(getattr(torch, self.dtype))
         values = values.reshape([self.shape[axis] for axis in self.permutation])
         values = values.permute(inverse(self.permutation))
-        if feed := self._feed:
+        if feed := self.feed:
             values = feed.normalized(values.float() - feed.black)
         elif self.scale is not None:
             values = (values.double() - (self.zero_point or 0)) * self.scale
@@ -84,20 +85,18 @@ class Port:
         return dtype
 
     @property
-    def _feed(self) -> Feed | None:
+    def feed(self) -> Feed | None:
         return Feed(self.camera, self.name, self.shape, self.model_dtype) if self.camera else None
 
     def _checked(self, tensor: Tensor | NDArray[Any]) -> NDArray[Any]:
         if isinstance(tensor, Tensor):
-            tensor = (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(
-                force=True
-            )
+            tensor = as_array(tensor)
         values = np.asarray(tensor)
         if self.is_complex and values.dtype.kind == "c":
             values = np.stack([values.real, values.imag], -1)
         if values.dtype.kind not in "biuf":
             raise InvalidInput(f"input {self.name} holds {values.dtype}", "pass real numbers")
-        if feed := self._feed:
+        if feed := self.feed:
             values = feed.for_model(torch.from_numpy(values.copy())).numpy()
         if values.shape != tuple(self.shape):
             batchless = self.shape[:1] == (1,) and values.shape == self.shape[1:]
@@ -147,3 +146,13 @@ class State:
         """The byte that the initial value repeats throughout, if there is one."""
         stored = self.initial_bytes
         return stored[0] if stored.count(stored[0]) == len(stored) else None
+
+
+def in_model_order(ports: Iterable[Port]) -> list[Port]:
+    """A program lists its ports in the device's order."""
+    return sorted(ports, key=lambda port: port.index)
+
+
+def as_array(x: Tensor) -> NDArray[Any]:
+    """NumPy has no bfloat16."""
+    return (x.float() if x.dtype is torch.bfloat16 else x).numpy(force=True)
