@@ -1,7 +1,8 @@
 """The public functions."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +26,7 @@ from tosaic.importers.torch.host_ops import nms, register_kernel
 from tosaic.ir import FORWARD
 from tosaic.ops.host import with_cpu
 from tosaic.ports.camera import Camera
-from tosaic.ports.port_type import PortType
+from tosaic.ports.port_type import LAYOUTS, PortType
 from tosaic.progress import shown
 from tosaic.quantize.given import arrives_as_int16
 from tosaic.quantize.overrides import by_name
@@ -113,7 +114,7 @@ def compile(
         precision=precision_for(resolved, precision),
         overrides={by_name(key): value for key, value in (overrides or {}).items()},
         weight_bits=weight_bits,
-        layout=choose("layout", layout, ["contiguous", "channels_last"]),
+        layout=choose("layout", layout, LAYOUTS),
         effort=choose("effort", effort, ["default", "max"]),
         optimize=choose("goal to optimize", optimize, ["speed", "size"]),
         sram=byte_count("sram", sram),
@@ -167,6 +168,19 @@ def check(
     except Unsupported as error:
         return error.obstacles
     return find_obstacles(graph, resolved, precision)
+
+
+@contextmanager
+def importing(
+    recipe: str | os.PathLike[str] | None,
+    fallback: str | None,
+    on_cpu: Iterable[str | type] | str | None,
+    capacity: int | None,
+) -> Iterator[None]:
+    """A model that is imported inside gets the graph that `compile` gives it for these options."""
+    cpu = cpu_for(fallback, on_cpu, capacity)
+    with following_recipe(recipe_format(recipe)), with_cpu(None if as_first_release() else cpu):
+        yield
 
 
 def _names(modules: Iterable[str | type] | str) -> tuple[str, ...]:

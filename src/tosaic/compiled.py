@@ -9,8 +9,8 @@ from torch import Tensor
 from tosaic.data import Preprocessing
 from tosaic.export.formats import export
 from tosaic.export.vgf import vgf_files
-from tosaic.ports.port import Port
-from tosaic.program import Executable
+from tosaic.ports.port import Port, in_model_order
+from tosaic.program import Executable, Signature
 from tosaic.program.folder import SavedFolder, write_folder
 from tosaic.program.manifest import read_executable, write_executable
 from tosaic.report import Report
@@ -74,6 +74,16 @@ class Program:
     @property
     def tosa(self) -> bytes:
         return self._main.tosa
+
+    @property
+    def signature(self) -> Signature:
+        return self.executable.methods[self.executable.main].signature
+
+    @property
+    def returned(self) -> list[Port]:
+        """The port of each tensor that `run` returns, so without counts and the overflow flag."""
+        added = {self.signature.overflow, *(count for _, _, count in self.signature.counts)}
+        return [port for port in in_model_order(self.outputs) if port.index not in added]
 
     def run(self, /, *inputs: Any, **named: Any) -> Any:
         """Simulates one call, with tensors in and out as the model has them.

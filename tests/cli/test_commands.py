@@ -34,6 +34,15 @@ class Filter(nn.Module):
         return x[x > 0]
 
 
+class Detector(nn.Module):
+    def forward(self, x):
+        rows = x.reshape(-1, 6)
+        boxes, scores = torch.cat([rows[:, :2], rows[:, :2] + rows[:, 2:4]], 1), rows[:, 4]
+        likely = scores > 0.95
+        kept = tosaic.nms(boxes[likely], scores[likely], 0.5)
+        return {"scores": scores[likely][kept], "boxes": boxes[likely][kept]}
+
+
 class Keywords(nn.Module):
     def forward(self, Audio, input):
         return {"file": Audio + input, "allow_pickle": Audio - input}
@@ -164,6 +173,32 @@ def test_images_are_prepared_by_the_flags(cli, model):
     assert_close(np.load("y.npy"), model(x).numpy(), floor_db=90)
 
 
+def test_columns_must_keep_the_order_that_calibration_had(cli):
+    rows = SAMPLES.reshape(-1, 4)[:16]
+    np.savetxt("first.csv", rows, header="a b c d")
+    np.savetxt("swapped.csv", rows[:, ::-1], header="d c b a")
+    np.savetxt("bare.csv", rows)
+    cli("compile sum.pt2 --target TOSA-1.0+INT --calibration first.csv -o out")
+    assert "--columns a,b,c,d" in cli("run out swapped.csv", status=2)[1]
+    for data in ("swapped.csv --columns a,b,c,d", "bare.csv"):
+        cli(f"run out {data} -o y.npy")
+        assert_close(np.load("y.npy"), rows.cumsum(axis=0) * 2, 25)
+    cli("run out first.csv --columns d,c,b,a")
+
+
+def test_data_that_may_be_misread_gives_a_warning(cli):
+    Path("photos").mkdir()
+    Image.new("RGB", (8, 8), "teal").save("photos/a.png")
+    Path("photos/b.HEIC").touch()
+    np.save("levels.npy", SAMPLES * 255)
+    np.save("stored.npy", (SAMPLES * 255 - 128).astype(np.int8))
+    cli("compile cnn.pt2 --target TOSA-1.0+INT --calibration levels.npy -o out")
+    assert "was quantised for" in cli("run out photos/a.png")[1]
+    assert not cli("run out photos/a.png --pixel-max 255")[1]
+    assert "1 .heic file(s) in photos are skipped" in cli("run out photos --pixel-max 255")[1]
+    assert "int8 arrays are read as real values" in cli("run out stored.npy")[1]
+
+
 def pictures(model):
     """Sorts random pictures into folders by the class that the model gives them."""
     pixels = np.random.default_rng(0).integers(0, 256, (40, 8, 8, 3), np.uint8)
@@ -213,6 +248,29 @@ def test_evaluate(cli, model):
 
 
 @torch.no_grad()
+def test_a_detector_is_run_and_evaluated_at_its_true_lengths(cli):
+    torch.export.save(torch.export.export(Detector(), (torch.tensor(SAMPLES[:1]),)), "boxes.pt2")
+    x = np.round(SAMPLES * 255) / 255  # Exact in int8, so that no box comes or goes.
+    np.save("exact.npy", x)
+    lengths = [len(Detector()(sample)["scores"]) for sample in torch.tensor(x)]
+    assert min(lengths) == 0 < max(lengths)
+    flags = "--calibration exact.npy --fallback cpu --capacity 8"
+    cli(f"compile boxes.pt2 {flags} -o out")
+
+    outputs = [sample["outputs"] for sample in cli("run out exact.npy --json")[0]["samples"]]
+    assert list(outputs[0]) == ["scores", "boxes"]
+    assert [len(y["boxes"]) for y in outputs] == lengths
+
+    Path("found.py").write_text(
+        "def count(outputs, _):\n    return sum(map(len, outputs['boxes']))"
+    )
+    result, _ = cli("evaluate out boxes.pt2 exact.npy --metric found.py:count --json")
+    assert result["float_metric"] == result["compiled_metric"] == sum(lengths)
+    assert result["agreement"] is None
+    assert result["sqnr_db"].keys() == {"scores", "boxes"}
+    cli(f"explore boxes.pt2 {flags} --target ethos-u55-32 --data exact.npy")
+
+
 def test_explore_and_compare(cli, model):
     pictures(model)
     data, _ = cli(
@@ -228,7 +286,7 @@ def test_explore_and_compare(cli, model):
 def test_flags_reach_the_compiler(cli, monkeypatch):
     calls = []
     monkeypatch.setattr("tosaic.api.compile", lambda _, **kw: calls.append(kw) or handmade.cnn())
-    monkeypatch.setattr("tosaic.cli.compilation.recipe_format", lambda path: 2)
+    monkeypatch.setattr("tosaic.api.recipe_format", lambda path: 2)
     report, _ = cli(
         "compile cnn.pt2 -o out --json --target ethos-u55-64 --memory-mode Sram_Only"
         " --precision int16 --override head.*=int8 --override Linear=int4 --layout channels_last"

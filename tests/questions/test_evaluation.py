@@ -79,6 +79,17 @@ def test_without_labels_there_is_agreement_and_no_top1(model, coarse, samples):
     assert 0.5 < result.agreement < 1
 
 
+class Spectrum(nn.Module):
+    def forward(self, x):
+        return torch.fft.rfft(x)
+
+
+def test_a_complex_output_is_compared_part_by_part():
+    signals = list(torch.randn(16, 1, 8))
+    program = tosaic.compile(Spectrum(), (signals[0],), target="TOSA-1.0+FP")
+    assert tosaic.evaluate(program, Spectrum(), signals).sqnr_db["output"] > 90
+
+
 class RunningSum(nn.Module):
     def __init__(self):
         super().__init__()

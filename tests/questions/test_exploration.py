@@ -2,6 +2,7 @@ import json
 import math
 
 import pytest
+import torch
 
 import tosaic
 from tosaic import InvalidInput
@@ -34,6 +35,22 @@ def test_each_point_is_what_compile_gives_though_calibrated_once(model, samples,
         assert (program.tosa, point.cycles) == (alone.tosa, alone.report.cycles)
         assert point.top1 == tosaic.evaluate(alone, model, [(samples, labels)]).compiled_top1
     assert len(json.loads(found.to_json())["points"]) == 4
+
+
+class Detector(torch.nn.Module):
+    def forward(self, rows):
+        rows = rows.sigmoid()
+        boxes = torch.cat([rows[:, :2], rows[:, :2] + rows[:, 2:4]], 1)
+        return boxes[tosaic.nms(boxes, rows[:, 4], 0.5)]
+
+
+@pytest.mark.filterwarnings("ignore::tosaic.TosaicWarning")
+def test_a_point_leaves_to_the_cpu_what_compile_does():
+    rows = list(torch.randn(16, 12, 5))
+    options = {"calibration": rows, "fallback": "cpu", "capacity": 8}
+    found = tosaic.explore(Detector(), (rows[0],), targets=SIZES[:1], **options)
+    alone = tosaic.compile(Detector(), (rows[0],), target=SIZES[0], **options)
+    assert found.programs[0].report.cpu_cycles == alone.report.cpu_cycles > 0
 
 
 def test_a_budget_that_cannot_be_met_is_a_point_with_its_reason(model, samples):

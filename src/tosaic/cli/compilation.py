@@ -8,15 +8,11 @@ from typing import Any
 from tosaic import api
 from tosaic.cli.options import chosen_model, chosen_preprocessing
 from tosaic.cli.ports import cameras, fed, port_types
-from tosaic.compatibility import as_first_release, following_recipe
 from tosaic.compiled import Program
 from tosaic.data import Preprocessing, Samples, Slot
 from tosaic.driver.cutting import cut
-from tosaic.driver.options import cpu_for
-from tosaic.driver.selection import recipe_format
 from tosaic.driver.sharing import SharedSamples
 from tosaic.ir import FORWARD
-from tosaic.ops.host import with_cpu
 from tosaic.ports.camera import Camera
 from tosaic.targets import Target
 
@@ -24,10 +20,8 @@ from tosaic.targets import Target
 class Compilation:
     def __init__(self, options: Namespace) -> None:
         self._options, self._preprocessing = options, chosen_preprocessing(options)
-        with following_recipe(recipe_format(options.recipe)):
-            cpu = cpu_for(options.fallback, options.on_cpu, options.capacity)
-            with with_cpu(None if as_first_release() else cpu):
-                imported = chosen_model(options)
+        with api.importing(options.recipe, options.fallback, options.on_cpu, options.capacity):
+            imported = chosen_model(options)
         self.imported = cut(imported, options.cut_at) if options.cut_at else imported
         inputs = self.imported.interfaces[FORWARD].inputs
         self._slots = [Slot(x.name, x.shape, x.torch_dtype) for x in inputs]
@@ -58,6 +52,9 @@ class Compilation:
             unroll=options.unroll,
             verify=options.verify,
             **choices,
+        )
+        preprocessing = replace(
+            preprocessing, column_names=samples.column_names if samples else None
         )
         if preprocessing != Preprocessing():
             program.preprocessing = replace(

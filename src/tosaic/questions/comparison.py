@@ -67,9 +67,8 @@ class Comparison(Answer):
             ]
         if not self.layers:
             return "\n".join([*lines, "", "No layer differs."])
-        shown = f", the first {_LAYERS_SHOWN} of {len(self.layers)}" * (
-            len(self.layers) > _LAYERS_SHOWN
-        )
+        count = len(self.layers)
+        shown = f", the first {_LAYERS_SHOWN} of {count}" if count > _LAYERS_SHOWN else ""
         rows = [
             (x.module, *_cells(x.of("cycles"), _COUNT), ", ".join(_other_changes(x)))
             for x in self.layers[:_LAYERS_SHOWN]
@@ -123,11 +122,8 @@ def _ports(program: Program) -> dict[str, str]:
 
 def _cells(pair: Pair, spell: Callable[[Any], str]) -> tuple[str, str, str]:
     a, b = (reading.NOT_MEASURED if x is None else spell(x) for x in pair)
-    return (
-        a,
-        b,
-        f"{pair[1] / pair[0] - 1:+.1%}" if pair[0] and pair[1] not in (None, pair[0]) else "",
-    )
+    before, after = pair
+    return a, b, f"{after / before - 1:+.1%}" if before and after not in (None, before) else ""
 
 
 def _other_changes(layer: LayerPair) -> Iterator[str]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tosaic.compiled import Program
-from tosaic.data import Preprocessing, Samples, Slot, labels
+from tosaic.data import Preprocessing, Samples, labels, slots_for
 from tosaic.driver.samples import Batcher
 from tosaic.errors import InvalidInput
 from tosaic.importers import Tensorlike
@@ -42,7 +42,7 @@ class Files:
         label_file: Path | None = None,
         classes: Sequence[str] | None = None,
     ) -> None:
-        slots = [Slot.of(port) for port in sorted(program.inputs, key=lambda port: port.index)]
+        slots = slots_for(program.inputs)
         if batch_size(program) > 1:  # So that the files need not fill the last batch.
             slots = [replace(x, shape=(1, *x.shape[1:])) for x in slots]
         self._samples = Samples(path, slots, flags or Preprocessing(), program.preprocessing)
@@ -80,14 +80,16 @@ def batch_size(program: Program) -> int:
 
 def class_count(program: Program) -> int | None:
     """How many scores the first output has for a sample, if it is one vector of them."""
-    first = min(program.outputs, key=lambda port: port.index)
+    first = program.returned[0]
+    if any(index == first.index for index, _, _ in program.signature.counts):
+        return None  # A selection, such as a detector's scores.
     sizes = [n for n in first.shape[batch_size(program) > 1 :] if n > 1]
     return sizes[0] if len(sizes) == 1 and first.model_dtype.is_floating_point else None
 
 
 def batches(data: Iterable[Any], program: Program) -> Iterator[Batch | None]:
     """Cuts and joins items of any size, and keeps each label with its sample."""
-    slots = [Slot.of(port) for port in sorted(program.inputs, key=lambda port: port.index)]
+    slots = slots_for(program.inputs)
     inputs = [Tensorlike(x.name, x.shape, x.dtype) for x in slots]
     feeds = [x.feed for x in slots if x.feed]
     batcher, size = Batcher(FORWARD, inputs, feeds), batch_size(program)

@@ -18,11 +18,13 @@ from torch.nn.utils.rnn import pad_sequence
 from tosaic.compiled import Program, load
 from tosaic.errors import InvalidInput
 from tosaic.importers.loading import Arguments, Model, import_model
+from tosaic.importers.torch.traced import as_reals
+from tosaic.ports.port import in_model_order
 from tosaic.progress import shown
 from tosaic.questions.answer import Answer
 from tosaic.questions.dataset import Batch, Data, Files, batch_size, batches, class_count
 from tosaic.questions.reference import Reference, tensors
-from tosaic.report.reading import decibels
+from tosaic.report.reading import NOT_MEASURED, decibels
 from tosaic.report.text import columns
 
 _CHANGES_SHOWN = 10
@@ -78,7 +80,7 @@ class Evaluation(Answer):
 
     def _class(self, number: int | None) -> str:
         if number is None:
-            return "–"
+            return NOT_MEASURED
         return self.classes[number] if 0 <= number < len(self.classes) else str(number)
 
 
@@ -107,10 +109,9 @@ def evaluate(
     program = _fresh(program)
     if isinstance(data, str | os.PathLike):
         data = Files(Path(data), program, classes=classes)
-    if example_inputs is None:
-        ports = sorted(program.inputs, key=lambda port: port.index)
+    if example_inputs is None and not has_example(model):
+        ports = in_model_order(program.inputs)
         example_inputs = tuple(torch.zeros(x.shape, dtype=x.model_dtype) for x in ports)
-        example_inputs = None if _has_example(model) else example_inputs
     tally = _Tally(program, keeps_outputs=metric is not None)
     with shown(progress), torch.autocast("cpu", enabled=False):
         reference = Reference(import_model(model, example_inputs), program)
@@ -125,8 +126,8 @@ def evaluate(
     return replace(tally.result(names, metric), classes=tuple(classes or ()))
 
 
-def _has_example(model: Model) -> bool:
-    is_saved_export = isinstance(model, str | os.PathLike) and Path(model).suffix == ".pt2"
+def has_example(model: Model) -> bool:
+    is_saved_export = isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".pt2"
     return is_saved_export or isinstance(model, torch.export.ExportedProgram)
 
 
@@ -146,7 +147,7 @@ class _Tally:
     def __init__(self, program: Program, keeps_outputs: bool) -> None:
         self._program, self._keeps_outputs = program, keeps_outputs
         self._size, self._scores = batch_size(program), class_count(program)
-        self._ports = sorted(program.outputs, key=lambda port: port.index)
+        self._ports = program.returned
         self._energies = torch.zeros(len(self._ports), 2, dtype=torch.float64)
         self._labels: list[Any] = []
         self._classes: tuple[list[int], list[int]] = [], []
@@ -219,8 +220,7 @@ class _Tally:
                 port.shape[:1] == (1,) and {len(y) for y in values} == {1}
             )
             joined.append(_stacked([row for y in values for row in (y if has_rows else [y])]))
-        executable = self._program.executable
-        return executable.methods[executable.main].signature.structure.build(joined)
+        return self._program.signature.structure.build(joined)
 
 
 def _stacked(rows: list[Any]) -> Any:
@@ -233,6 +233,8 @@ def _stacked(rows: list[Any]) -> Any:
 
 def _energies(expected: Tensor, actual: Tensor) -> Tensor:
     """Of the signal and the noise. Where one result is longer, the other is taken to be zero."""
-    signal, result = pad_sequence([y.double().flatten() for y in (expected, actual)], True)
+    signal, result = pad_sequence(
+        [as_reals(y).double().flatten() for y in (expected, actual)], True
+    )
     finite = signal.isfinite()
     return torch.stack([signal[finite].square().sum(), (signal - result)[finite].square().sum()])

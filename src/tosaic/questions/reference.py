@@ -11,8 +11,10 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 from tosaic.compiled import Program
 from tosaic.driver.joined_outputs import split_joined_outputs
 from tosaic.errors import InvalidInput, Unsupported
-from tosaic.importers import Imported
-from tosaic.ir import FORWARD, Call, Instance, evaluate
+from tosaic.importers import Imported, Tensorlike
+from tosaic.importers.torch.traced import as_reals
+from tosaic.ir import FORWARD, Call, Instance, Shape, evaluate, with_axis
+from tosaic.ports.port import in_model_order
 
 
 class Reference:
@@ -22,11 +24,6 @@ class Reference:
     """
 
     def __init__(self, imported: Imported, program: Program) -> None:
-        if len(program.outputs) > len(imported.interfaces[FORWARD].outputs):
-            imported = split_joined_outputs(imported)
-        _check_ports(imported, program)
-        self._imported, module = imported, imported.module
-        self._instance = Instance(module, lambda name, x: evaluate(module.functions[name], x))
         self._exported = None
         try:
             imported.checked()
@@ -34,6 +31,12 @@ class Reference:
             if not imported.exported:
                 raise
             self._exported = imported.exported
+        if not self._exported and len(program.returned) > len(_returned(imported)):
+            imported = split_joined_outputs(imported)
+        inputs = [x.shape for x in imported.interfaces[FORWARD].inputs]
+        _check_shapes("takes", inputs, [port.shape for port in in_model_order(program.inputs)])
+        self._program, self._imported, module = program, imported, imported.module
+        self._instance = Instance(module, lambda name, x: evaluate(module.functions[name], x))
         self.reset()
 
     def reset(self) -> None:
@@ -43,33 +46,56 @@ class Reference:
 
     @torch.no_grad()
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        if self._exported:
-            leaves, spec = tree_flatten(self._exported.example_inputs)
-            given = (x.clone() for x in inputs)
-            args, kwargs = spec.unflatten(
-                next(given) if isinstance(x, Tensor) else x for x in leaves
-            )
-            return tensors(self._module(*args, **kwargs))
+        results = self._run_exported(inputs) if self._exported else self._run_graph(inputs)
+        # The shapes of results that have no graph are known only now.
+        _check_shapes("gives", [as_reals(y).shape for y in results], _shapes(self._program))
+        return results
+
+    def _run_exported(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        assert self._exported
+        leaves, spec = tree_flatten(self._exported.example_inputs)
+        given = (x.clone() for x in inputs)
+        args, kwargs = spec.unflatten(next(given) if isinstance(x, Tensor) else x for x in leaves)
+        return tensors(self._module(*args, **kwargs))
+
+    def _run_graph(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         nodes = self._imported.module.functions[FORWARD].arguments
         stored = [x.to(node.dtype.storage) for x, node in zip(inputs, nodes, strict=True)]
-        outputs = self._imported.interfaces[FORWARD].outputs
-        results = zip(self._instance(Call(FORWARD, stored)), outputs, strict=True)
-        return [y.to(like.torch_dtype).reshape(like.shape) for y, like in results]
+        interface = self._imported.interfaces[FORWARD]
+        pairs = zip(self._instance(Call(FORWARD, stored)), interface.outputs, strict=True)
+        results = [y.to(like.torch_dtype).reshape(like.shape) for y, like in pairs]
+        for index, axis, count in interface.counts:
+            results[index] = results[index].narrow(axis, 0, int(results[count]))
+        return [
+            torch.view_as_complex(y.contiguous()) if like.is_complex else y
+            for y, like in zip(results, _returned(self._imported), strict=False)
+        ]
 
 
 def tensors(result: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
 
 
-def _check_ports(imported: Imported, program: Program) -> None:
+def _returned(imported: Imported) -> Sequence[Tensorlike]:
+    """The model's own results. Counts and the overflow flag follow them."""
     interface = imported.interfaces[FORWARD]
-    for side, own, ports in (
-        ("takes", interface.inputs, program.inputs),
-        ("gives", interface.outputs, program.outputs),
-    ):
-        shapes = [list(port.shape) for port in sorted(ports, key=lambda port: port.index)]
-        if (expected := [list(x.shape) for x in own]) != shapes:
-            raise InvalidInput(
-                f"the model {side} {expected}, and the program {shapes}",
-                "give the model that the program was compiled from",
-            )
+    return interface.outputs[: interface.out_spec.num_leaves - len(interface.literals)]
+
+
+def _shapes(program: Program) -> list[Shape]:
+    """Of what `run` returns, with −1 for a size that depends on the data."""
+    shapes = {port.index: port.shape for port in program.returned}
+    for index, axis, _ in program.signature.counts:
+        shapes[index] = with_axis(shapes[index], axis, -1)
+    return list(shapes.values())
+
+
+def _check_shapes(verb: str, model: Sequence[Shape], program: Sequence[Shape]) -> None:
+    def fits(own: Shape, port: Shape) -> bool:
+        return len(own) == len(port) and all(n in (m, -1) for m, n in zip(own, port, strict=True))
+
+    if len(model) != len(program) or not all(map(fits, model, program)):
+        raise InvalidInput(
+            f"the model {verb} {[*map(list, model)]}, and the program {[*map(list, program)]}",
+            "give the model that the program was compiled from",
+        )

@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from tosaic.cli.options import chosen_files, chosen_model
@@ -10,15 +9,15 @@ from tosaic.cli.result import Result
 from tosaic.cli.sources import named, users_code
 from tosaic.compiled import load
 from tosaic.errors import InvalidInput
-from tosaic.questions import evaluate
+from tosaic.ports.port import in_model_order
+from tosaic.questions.evaluation import evaluate, has_example
 
 
 def main(options: Namespace) -> Result:
     program, metric = load(options.program), options.metric and _metric(options.metric)
     files = chosen_files(options, program)
-    if not options.input_shape and Path(options.model).suffix.lower() != ".pt2":
-        ports = sorted(program.inputs, key=lambda port: port.index)
-        options.input_shape = [(port.shape, port.torch_dtype) for port in ports]
+    if not (options.input_shape or has_example(options.model)):
+        options.input_shape = [(x.shape, x.torch_dtype) for x in in_model_order(program.inputs)]
     evaluation = evaluate(program, chosen_model(options), files, metric=metric)
     return Result(str(evaluation), evaluation.as_dict())
 

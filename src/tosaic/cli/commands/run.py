@@ -3,31 +3,29 @@
 import io
 import zipfile
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from tosaic.cli.options import chosen_preprocessing
 from tosaic.cli.result import Result
 from tosaic.compiled import Program, load
-from tosaic.data import Samples, Slot
+from tosaic.data import Samples, slots_for
 from tosaic.data.slot import Array
 from tosaic.errors import InvalidInput
 from tosaic.files import replace_files
-from tosaic.ports.port import Port
+from tosaic.ports.port import as_array
 from tosaic.progress import track
+from tosaic.questions.reference import tensors
 
 VALUES_SHOWN = 12
 
 
 def main(options: Namespace) -> Result:
     program = load(options.program)
-    slots = list(map(Slot.of, _in_model_order(program.inputs)))
-    names = [port.name for port in _in_model_order(program.outputs)]
+    slots = slots_for(program.inputs)
+    names = [port.name for port in program.returned]
     file: Path | None = options.output
     suffixes = (".npz", ".npy") if len(names) == 1 else (".npz",)
     if file and file.suffix.lower() not in suffixes:
@@ -36,7 +34,7 @@ def main(options: Namespace) -> Result:
         )
 
     samples = Samples(options.data, slots, chosen_preprocessing(options), program.preprocessing)
-    results = (dict(zip(names, _arrays(y), strict=True)) for y in _results(program, samples))
+    results = (dict(zip(names, y, strict=True)) for y in _results(program, samples))
     if file:
         rows = list(results)
         if ragged := [name for name in names if len({row[name].shape for row in rows}) > 1]:
@@ -57,21 +55,12 @@ def main(options: Namespace) -> Result:
     return Result("\n".join(lines), {"samples": records})
 
 
-def _results(program: Program, samples: Samples) -> Iterator[object]:
+def _results(program: Program, samples: Samples) -> Iterator[list[Array]]:
     for inputs in track(samples, "Running"):
         if inputs is None:
             program.reset()
         else:
-            yield program.run(*inputs)
-
-
-def _in_model_order(ports: Iterable[Port]) -> list[Port]:
-    return sorted(ports, key=lambda port: port.index)
-
-
-def _arrays(result: object) -> list[Array]:
-    tensors = (leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
-    return [(y.float() if y.dtype is torch.bfloat16 else y).numpy() for y in tensors]
+            yield [as_array(y) for y in tensors(program.run(*inputs))]
 
 
 def _summary(y: Array) -> str:
