@@ -18,10 +18,10 @@ from torch.utils._pytree import tree_leaves
 
 from tosaic.choices import choose
 from tosaic.driver import compile_imported
+from tosaic.driver.obstacles import find_obstacles
 from tosaic.driver.options import Options, precision_for
 from tosaic.driver.samples import seen_samples
 from tosaic.errors import InvalidInput, TosaicWarning
-from tosaic.fallback import is_whole
 from tosaic.fallback.delegates import STATE, Joined
 from tosaic.fallback.division import divide
 from tosaic.fallback.source import Source
@@ -150,7 +150,7 @@ def _compiled(
     exported: ExportedProgram, calibration: Iterable[Any] | None, options: Options
 ) -> tuple[Joined, Report]:
     imported = import_methods({FORWARD: exported})
-    if not is_whole(imported, options):
+    if find_obstacles(imported.module.graph, options.target, options.precision):
         division = divide(Source(exported), calibration, replace(options, layout="contiguous"))
         return Joined(division.steps, division.results, division.bodies), division.report
     program = compile_imported(imported.checked(), calibration, replace(options, unroll=True))

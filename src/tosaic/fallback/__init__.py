@@ -7,17 +7,12 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from tosaic.compiled import Program
-from tosaic.driver.obstacles import find_obstacles
 from tosaic.driver.options import Options
 from tosaic.extras import import_extra
 from tosaic.fallback.division import divide
 from tosaic.fallback.source import Source
 from tosaic.importers import Imported, Refused
 from tosaic.importers.torch.tracing import hushed
-
-
-def is_whole(imported: Imported, options: Options) -> bool:
-    return not find_obstacles(imported.module.graph, options.target, options.precision)
 
 
 def needs_executorch(imported: Imported) -> bool:

@@ -80,14 +80,16 @@ def _laid_out(x: Tensor, port: Port) -> Tensor:
     return (x if in_order else x.permute(port.permutation)).contiguous()
 
 
-def _grid(port: Port) -> tuple[Any, ...]:
+def _qparams(port: Port) -> tuple[Any, ...]:
     dtype = getattr(torch, port.dtype)
     return port.scale, port.zero_point, torch.iinfo(dtype).min, torch.iinfo(dtype).max, dtype
 
 
 def _encoded(x: Tensor, port: Port) -> Tensor:
     if port.scale is not None:
-        x = torch.ops.quantized_decomposed.quantize_per_tensor(_as(x, torch.float32), *_grid(port))
+        x = torch.ops.quantized_decomposed.quantize_per_tensor(
+            _as(x, torch.float32), *_qparams(port)
+        )
     return _laid_out(_as(x, getattr(torch, port.dtype)), port)
 
 
@@ -95,7 +97,7 @@ def _decoded(y: Tensor, port: Port) -> Tensor:
     if port.permutation != _CHANNELS_LAST and list(port.permutation) != sorted(port.permutation):
         y = y.permute(inverse(port.permutation)).contiguous()
     if port.scale is not None:
-        y = torch.ops.quantized_decomposed.dequantize_per_tensor(y, *_grid(port))
+        y = torch.ops.quantized_decomposed.dequantize_per_tensor(y, *_qparams(port))
     return _as(y, port.model_dtype)
 
 

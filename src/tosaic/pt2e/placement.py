@@ -69,12 +69,12 @@ def _is_real(node: fx.Node) -> bool:
 
 def _moves(node: fx.Node) -> bool:
     if name_of(node) == "pad":
-        return not any(node.args[3:])  # Zero is on every grid.
+        return not any(node.args[3:])  # Zero is exact at any scale.
     return node.target is getitem or name_of(node) in _MOVES
 
 
 def _fuses_into_user(node: fx.Node) -> bool:
-    """Whether the compiler rounds only once, after the one operator that reads this."""
+    """Whether the compiler rounds only once, after this node's single user."""
     user, *others = node.users
     if others or node.op == "placeholder":
         return False

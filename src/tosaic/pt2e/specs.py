@@ -40,11 +40,11 @@ class Scheme:
         return QuantizationSpec(torch.int8, maker, -top, top, torch.per_channel_symmetric, axis)
 
     def bias(self, layer: fx.Node, x: fx.Node, weight: fx.Node) -> DerivedQuantizationSpec:
-        """A bias is added in the accumulator, and so has its step."""
+        """A bias is added in the accumulator, and so has its scale."""
         limits = torch.iinfo(torch.int32)
         return DerivedQuantizationSpec(
             [(x, layer), (weight, layer)],
-            _accumulator_step,
+            _accumulator_scale,
             torch.int32,
             limits.min,
             limits.max,
@@ -58,7 +58,7 @@ class Scheme:
         return observer.with_args(eps=_LEAST_SCALE, **options)
 
 
-def _accumulator_step(observers: list[pt2e.ObserverOrFakeQuantize]) -> tuple[Tensor, Tensor]:
-    (x_step, _), (weight_step, _) = (observer.calculate_qparams() for observer in observers)
-    step = (x_step * weight_step).float()
-    return step, torch.zeros_like(step, dtype=torch.int32)
+def _accumulator_scale(observers: list[pt2e.ObserverOrFakeQuantize]) -> tuple[Tensor, Tensor]:
+    (x_scale, _), (weight_scale, _) = (observer.calculate_qparams() for observer in observers)
+    scale = (x_scale * weight_scale).float()
+    return scale, torch.zeros_like(scale, dtype=torch.int32)
