@@ -1,10 +1,11 @@
 """Refuses a file that the board's firmware could not load, or that would break a budget."""
 
 from collections.abc import Iterable
+from itertools import starmap
 
 from tosaic.errors import GoalNotMet, InvalidInput
 from tosaic.export.deployment import Deployment
-from tosaic.program import Executable, plan_memory
+from tosaic.program import Executable, Method, plan_memory
 from tosaic.report import Report
 from tosaic.targets import Target
 from tosaic.targets.boards import Board
@@ -77,11 +78,15 @@ def _own_firmware(key: str) -> str:
 
 def _check_memory(executable: Executable, format: str, report: Report) -> None:
     """The report counts state once, as the C bundle holds it. Other runtimes hold it twice."""
-    if not (plan := plan_memory(executable)) or not all(
-        x.only_step for x in executable.methods.values()
-    ):
+    if not (plan := plan_memory(executable)):
         return
-    arena = max(Deployment.of(executable, name).arena.size for name in executable.methods)
+
+    def least_arena(name: str, method: Method) -> int:
+        if method.only_step:
+            return Deployment.of(executable, name).arena.size
+        return max((npu.scratch_bytes for npu in method.npu_programs()), default=0)
+
+    arena = max(starmap(least_arena, executable.methods.items()))
     memory, used, limit = (
         ("sram", plan.sram_bytes, report.sram_limit)
         if plan.arena_in_sram
@@ -89,7 +94,7 @@ def _check_memory(executable: Executable, format: str, report: Report) -> None:
     )
     if limit and (needed := used + arena - plan.arena_bytes) > limit:
         raise GoalNotMet(
-            f"{_NAMES[format]} needs {needed:,} bytes of {memory.upper()}, since its runtime "
+            f"{_NAMES[format]} needs at least {needed:,} bytes of {memory.upper()}, since its runtime "
             f"copies the state through the arena, and {limit:,} are allowed",
             f"export a C bundle, which needs {used:,}, or allow {memory}={needed}",
         )

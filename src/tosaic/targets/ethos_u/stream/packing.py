@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 from tosaic.targets.allocation import ALIGNMENT, aligned
 from tosaic.targets.ethos_u.stream.dataflow import Web, joined
 
-__all__ = ["aligned", "pack"]
-
 
 def pack(webs: Sequence[Web]) -> tuple[int, dict[Web, int]]:
     """The arena's size, and how far each web moves. It is never larger than it was."""

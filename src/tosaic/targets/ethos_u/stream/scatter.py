@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 
+from tosaic.targets.allocation import aligned
 from tosaic.targets.ethos_u.stream.buses import MemorySystem
 from tosaic.targets.ethos_u.stream.dataflow import find_webs
 from tosaic.targets.ethos_u.stream.decoder import decode
@@ -14,7 +15,6 @@ from tosaic.targets.ethos_u.stream.hardware import Hardware
 from tosaic.targets.ethos_u.stream.hazards import with_waits
 from tosaic.targets.ethos_u.stream.jobs import Jobs
 from tosaic.targets.ethos_u.stream.operations import ARENA, Operation, Transfer
-from tosaic.targets.ethos_u.stream.packing import aligned
 from tosaic.targets.ethos_u.stream.state import move_webs, relocate_ports
 from tosaic.targets.ethos_u.system import EthosU
 from tosaic.targets.ethos_u.vela.compiler import NpuProgram
