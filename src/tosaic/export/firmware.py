@@ -94,7 +94,7 @@ def _check_memory(executable: Executable, format: str, report: Report) -> None:
     )
     if limit and (needed := used + arena - plan.arena_bytes) > limit:
         raise GoalNotMet(
-            f"{_NAMES[format]} needs at least {needed:,} bytes of {memory.upper()}, since its runtime "
+            f"{_NAMES[format]} needs {needed:,} bytes of {memory.upper()}, since its runtime "
             f"copies the state through the arena, and {limit:,} are allowed",
             f"export a C bundle, which needs {used:,}, or allow {memory}={needed}",
         )
