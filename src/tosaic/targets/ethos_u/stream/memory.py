@@ -54,7 +54,7 @@ class Memory:
             return np.ndarray(shape, np.uint8, region, span.start, (*strides, 1))
 
         planes, count = transfer.counts
-        lengths, picks = [count, count], [np.s_[:, :], np.s_[:, :]]
+        lengths, picks = [count, count], list[Any]([..., ...])
         if transfer.indices:
             indices = self.read(transfer.indices).view("<u4").reshape(planes, count)
             if indices.max() > transfer.last_index:

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from tosaic.targets.allocation import aligned
 from tosaic.targets.ethos_u.stream.buses import MemorySystem
-from tosaic.targets.ethos_u.stream.dataflow import find_webs
+from tosaic.targets.ethos_u.stream.dataflow import Web, find_webs
 from tosaic.targets.ethos_u.stream.decoder import decode
 from tosaic.targets.ethos_u.stream.editor import assemble, disassemble, without
 from tosaic.targets.ethos_u.stream.errors import NotModelled
@@ -31,10 +31,13 @@ def scatter_in_place(npu: NpuProgram, target: EthosU) -> NpuProgram:
 def _scatters(operations: Sequence[Operation]) -> Iterator[tuple[int, list[Transfer]]]:
     """Where each one starts, and its transfers: the copy, if it has one, and then the rows."""
     for index, (before, x) in enumerate(pairwise([None, *operations])):
-        if isinstance(x, Transfer) and x.scatters:
-            whole = isinstance(before, Transfer) and not before.indices
-            copies = [before] if whole and before.destination.contains(x.destination) else []
-            yield index - len(copies), [*copies, x]
+        if not (isinstance(x, Transfer) and x.scatters):
+            continue
+        copies = [y for y in [before] if isinstance(y, Transfer) and not y.indices]
+        if copies and copies[0].destination.contains(x.destination):
+            yield index - 1, [*copies, x]
+        else:
+            yield index, [x]
 
 
 def _without_copies(npu: NpuProgram, target: EthosU) -> NpuProgram:
@@ -45,7 +48,8 @@ def _without_copies(npu: NpuProgram, target: EthosU) -> NpuProgram:
     webs = find_webs(npu, instructions, hardware)
     sources = {x.instruction: web for web in webs for x in web.reads if "DMA0_SRC" in x.registers}
     results = {x.instruction: web for web in webs for x in web.writes}
-    moves, removed, size = {}, set(), aligned(npu.scratch_bytes)
+    moves: dict[Web, tuple[int, int]] = {}
+    removed, size = set(), aligned(npu.scratch_bytes)
     for index, (copy, *rows) in _scatters(decoded.operations):
         old, new = sources.get(index), results.get(index)
         if not (rows and old and new) or old in moves or old.outputs:
