@@ -77,7 +77,7 @@ class Candidate:
 
     def __init__(self, context: Context, validator: Validator, typed: Module) -> None:
         self.context, self._validator = context, validator
-        self.typed = context.boundary.converted(typed)
+        self.typed = context.backend.specialized(context.boundary.converted(typed))
         self.state = tuple(context.boundary.state(self.typed))
         self._divisions = {name: divide(graph) for name, graph in self.typed.functions.items()}
         self._parts: dict[str, dict[str, Part]] = {

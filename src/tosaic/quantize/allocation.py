@@ -42,8 +42,6 @@ _WEIGHT_BITS_RATE = 4.5
 """By default, weights may add this many percent of noise to save 1% of cost."""
 _NOISE_PRICE_CAP = 3e-3
 """Caps the noise that prices fewer weight bits, so a model under 25 dB gives up no more of them."""
-_WAITING = math.sqrt(0.5)
-"""The share of a layer's time that is left without weights, when those take as long as its work."""
 _LEAST_RMS_STEPS = 3.5
 """By default, the RMS of a layer's integer weights is at least this: about 4 bits."""
 
@@ -112,8 +110,7 @@ class Allocator:
         free = [x for x in self._layers if fewer_bits and x.is_free and x not in int16]
         width = self._width(promoted)
         if settings.weight_bits:
-            prices = {x: self._bit_price(x, width, settings.weight_bits) for x in free}
-            rms_steps = at_average_bits(prices, settings.weight_bits)
+            rms_steps = at_average_bits(free, settings.weight_bits)
         else:
             rms_steps = self._weight_bits(free, width, left, discount)
         optional = [candidate for candidate in taken if not candidate.product]
@@ -204,12 +201,6 @@ class Allocator:
             gained = _distortion(total) - _distortion(noise)
             scores.append(gained - _PROMOTION_RATE * spent if allowed else -math.inf)
         return scores.index(max(scores))
-
-    def _bit_price(self, layer: WeightQuantizer, width: Width, bits: float) -> float:
-        """A bit costs flash. It costs cycles too only if the layer waits for its weights."""
-        cycles = self._costs.cycles
-        waits = any(cycles(x, width, 0) < _WAITING * cycles(x, width, bits) for x in layer.uses)
-        return _FLASH_WEIGHT + waits
 
     def _weight_bits(
         self, layers: list[WeightQuantizer], width: Width, noise: float, discount: float

@@ -1,6 +1,6 @@
 """Shares a given average of bits a weight among layers, by reverse water-filling."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,15 +11,18 @@ _BITS_AT_ONE_STEP = 2.25
 _FEWEST_STEPS = 1.0
 
 
-def at_average_bits(
-    prices: Mapping[WeightQuantizer, float], bits: float
-) -> dict[WeightQuantizer, float]:
-    """The RMS of each layer's integer weights, where a weight's noise goes as its bits' price."""
-    if not (layers := list(prices)) or bits >= 8:
+def coded_bits(rms_steps: float) -> float:
+    """What a weight takes once it is compressed, given the RMS of a layer's integers."""
+    return float(np.log2(max(rms_steps, _FEWEST_STEPS))) + _BITS_AT_ONE_STEP
+
+
+def at_average_bits(layers: Sequence[WeightQuantizer], bits: float) -> dict[WeightQuantizer, float]:
+    """The RMS of each layer's integer weights, at which each weight adds the same noise."""
+    if not layers or bits >= 8:
         return {}
     sizes = np.array([layer.conv.weight.numel() for layer in layers])
     most = np.log2([layer.full_rms_steps for layer in layers])
-    level = most + np.log2([x.full_noise / prices[x] for x in layers] / sizes) / 2
+    level = most + np.log2([layer.full_noise for layer in layers] / sizes) / 2
     low, high = -64.0, 64.0
     for _ in range(32):
         middle = (low + high) / 2

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tosaic.ir import Graph
+from tosaic.ir import Graph, Module
 from tosaic.ops import Lowering
 from tosaic.passes import Legalization, lower
 from tosaic.passes.legalization import portable
@@ -53,6 +53,10 @@ class Backend:
     def sram_limit(self) -> int | None:
         """What the target itself allows, where the user gives no budget."""
         return None
+
+    def specialized(self, module: Module) -> Module:
+        """A typed module, with those of the target's own forms that change its bits."""
+        return module
 
     def lower(self, graph: Graph) -> Graph:
         """A typed function as TOSA. Every other way to lower it gives the same bits."""

@@ -27,7 +27,7 @@ MOST_WEIGHTS = 600_000_000
 """A compile holds about a dozen copies of a byte for each."""
 MOST_CONTEXT = 2048
 """Calibration holds the attention of a whole context, which grows as its square."""
-_TEXT_BITS = 4.85
+_TEXT_BITS = 5.2
 """About the most with which SmolLM2-135M takes under 30M cycles a token on Ethos-U85-256."""
 
 
@@ -51,7 +51,7 @@ def compile(
         calibration: Texts as `input_ids`, or Whisper's `input_features`, which fix its window.
         context: The most tokens in a sequence, prompt included.
         prefill: How many tokens of a prompt each call of that method takes.
-        weight_bits: What a weight takes on average. By default 4.85 for text, and 8 for Whisper.
+        weight_bits: What a weight takes on average. By default 5.2 for text, and 8 for Whisper.
         share_embedding: Whether to store a tied embedding once, for less flash and more cycles.
     """
     settings = _settings(model, context)

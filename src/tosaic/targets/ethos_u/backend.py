@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from tosaic.errors import BackendError
-from tosaic.ir import Graph
+from tosaic.ir import Graph, Module
 from tosaic.passes import Legalization
 from tosaic.quantize import CostModel
 from tosaic.targets.backend import Backend, Goals
@@ -14,6 +14,7 @@ from tosaic.targets.built import Built
 from tosaic.targets.costs import Cost, System
 from tosaic.targets.ethos_u import accounting
 from tosaic.targets.ethos_u.autotuner import Autotuner
+from tosaic.targets.ethos_u.byte_slicing import slice_bytes
 from tosaic.targets.ethos_u.costs import NpuCostModel
 from tosaic.targets.ethos_u.legalize import legalization
 from tosaic.targets.ethos_u.lowering import EthosULowering
@@ -62,6 +63,9 @@ class EthosUBackend(Backend):
 
     def costs(self, functions: Iterable[Built]) -> Iterable[Cost]:
         return accounting.costs(functions, self.target)
+
+    def specialized(self, module: Module) -> Module:
+        return slice_bytes(module, self.target)
 
     def lower(self, graph: Graph) -> Graph:
         return EthosULowering(npu=self.target)(graph)
