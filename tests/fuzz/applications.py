@@ -91,7 +91,9 @@ class _Cache(nn.Module):
 
     def forward(self, x):
         heads, _, depth = self.rows.shape
-        row = x.flatten()[torch.arange(heads * depth) % x.numel()].tanh().reshape(heads, 1, depth)
+        places = torch.arange(heads * depth).reshape(heads, 1, depth)
+        # Every row has the same range, so one rare input does not spoil the calls after it.
+        row = places.sin() + x.flatten()[places % x.numel()].tanh() / 4
         self.rows.index_copy_(1, self.position, row)
         self.position.copy_((self.position + 1) % self._rows)
         return x + ((row @ self.rows.mT / depth).softmax(2) @ self.rows)[0, 0, 0]
