@@ -21,6 +21,7 @@ from tests.support.tosa_graphs import (
 )
 from tosaic import tosa
 from tosaic.ir import constant
+from tosaic.targets import EthosU
 from tosaic.targets.ethos_u.vela.workarounds import apply_workarounds
 
 
@@ -52,6 +53,17 @@ def joined_and_multiplied():
     transposed = tosa.Reshape((4, 3, 30))(tosa.Transpose((0, 1, 3, 2))(part))
     product = tosa.MatMul(-22, 8)(given(I8, 4, 8, 3), transposed)
     return tosa.Concat(1)(given(I8, 1, 1, 30, 3), part), product
+
+
+def one_table_around_a_transpose():
+    entries = constant(torch.arange(127, -129, -1), I8)
+    first, second = (tosa.Table()(given(I8, 8, 8), entries) for _ in range(2))
+    return first, tosa.Transpose((1, 0))(second)
+
+
+def scalar_times_five_axes():
+    factors = given(I8, 1, 1, 1, 1, 1), given(I8, 4, 2, 4, 2, 2)
+    return rescale(tosa.Mul()(*(rescale(x, I32) for x in factors)), I8, 0.01)
 
 
 def looked_up(x, function):
@@ -102,6 +114,8 @@ MISCOMPILATIONS = {
     "a RESCALE, reshaped for two users": (U85, *rescaled_for_two_readers()),
     "equal weights, other biases": (U85, *with_three_biases(tosa.Conv2d, (2, 1, 1, 2))),
     "equal depthwise weights, other biases": (U55, *with_three_biases(tosa.DepthwiseConv2d, (2, 2, 2, 1))),
+    "one table, before and after a transpose": (EthosU("ethos-u55-64"), *one_table_around_a_transpose()),
+    "a scalar times five axes": (U55, scalar_times_five_axes()),
     "an output that is also transposed": (U85, *returned_and_transposed()),
 }
 # fmt: on

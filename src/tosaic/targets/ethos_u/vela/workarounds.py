@@ -8,11 +8,12 @@ from dataclasses import replace
 from types import UnionType
 
 from tosaic import tosa
-from tosaic.ir import DType, Graph, Node, constant, derived_from, rebuild
+from tosaic.ir import DType, Graph, Input, Node, constant, derived_from, rebuild
 from tosaic.ops.lowering import reshaped
 from tosaic.ops.window import as_image
 from tosaic.targets.ethos_u import limits
 from tosaic.targets.ethos_u.idioms import copied, differ_by_leading_ones, times_one
+from tosaic.targets.ethos_u.stream.hardware import Hardware
 from tosaic.targets.ethos_u.system import EthosU
 from tosaic.targets.ethos_u.vela.weight_cache import separate_biases
 
@@ -31,6 +32,7 @@ def apply_workarounds(graph: Graph, npu: EthosU) -> Graph:
         graph = _rewritten(graph, npu, _transpose_a_whole_matrix)
     else:
         graph = _rewritten(graph, npu, _one_table_in_a_chain)
+    graph = _rewritten(_reload_tables(graph, npu), npu, _scalar_at_four_axes)
     graph = _rewritten(graph, npu, _rescale_once)
     graph = _rewritten(graph, npu, _reduce_into_a_whole_tensor)
     graph = _rewritten(graph, npu, _reduce_a_joined_column)
@@ -163,6 +165,35 @@ def _transpose_a_whole_matrix(fusion: _Fusion, old: Node, node: Node) -> Node:
     shared = isinstance(part.op, tosa.Slice) and not fusion.only_user(part)
     multiplied = fusion.feeds(old, tosa.MatMul)
     return node.reading([copied(node.inputs[0])]) if shared and multiplied else node
+
+
+def _reload_tables(graph: Graph, npu: EthosU) -> Graph:
+    """On the smallest NPUs every operation overwrites the table. Vela forgets that transposes do.
+
+    It then skips the next load of an equal table, unless a copy comes between.
+    """
+    if not Hardware.of(npu).tables_share_buffers:
+        return graph
+    tables = (x.inputs[1].value for x in graph.nodes if isinstance(x.op, tosa.Table))
+    contents = [x.numpy().tobytes() for x in tables if x is not None]
+    if len(set(contents)) == len(contents):
+        return graph
+
+    def visit(old: Node, inputs: tuple[Node, ...]) -> Node:
+        if not isinstance(old.op, tosa.Transpose):
+            return old.reading(inputs)
+        follows_table = isinstance(_before_rescales(old.inputs[0]).op, tosa.Table | Input)
+        return old.reading(map(copied, inputs) if follows_table else inputs)
+
+    return rebuild(graph, visit)
+
+
+def _scalar_at_four_axes(fusion: _Fusion, old: Node, node: Node) -> Node:
+    """Past four axes, Vela moves a first operand of one element to second, but not its shape."""
+    binary = isinstance(node.op, tosa.Elementwise | tosa.Mul) and len(node.inputs) == 2
+    if not (binary and node.rank > 4 and node.inputs[0].size == 1 < node.size):
+        return node
+    return reshaped(node.op(*(reshaped(x, as_image(x.shape)) for x in node.inputs)), node.shape)
 
 
 def _one_table_in_a_chain(fusion: _Fusion, old: Node, node: Node) -> Node:
