@@ -32,6 +32,13 @@ def test_random_application(seed):
     Trial(generate(seed), Scenario.of(seed)).check()
 
 
+def test_a_tail_that_one_number_of_each_sample_sets_gets_room():
+    script = Script.parse(
+        "x0 = real(8, 9, 2); v1 = x0.sum((1,)); x9 = real(1); y = x9 + v1.clamp(max=0)"
+    )
+    assert Trial(script, Scenario(target="ethos-u85-256")).check()
+
+
 def changing(owner, name, change):
     """Plants `change(result)` in place of a function's result."""
 

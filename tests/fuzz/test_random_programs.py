@@ -61,6 +61,7 @@ def test_a_seed_gives_one_program_and_its_text_gives_it_again():
 # fmt: off
 FOUND = {
     "the zeros of a masked softmax": (U85, "v1 = real(4, 4, scale=6.9); v5 = real(4, 4); v6 = v5.masked_fill(torch.arange(4) > 2, -1e9).softmax(-1); y = torch.where(v6 > 0, v6, v1)"),
+    "the mean of what is centred already": (U55, "x4 = real(1, 1, 3, 17); v6 = F.instance_norm(x4); v7 = F.group_norm(v6, 1, fixed(0, 1), weight(1, 1))"),
     "partial sums over three runs of axes": (U85, "x = real(4, 2, 3, 6, 2, offset=-0.3); y = x.mean((0, 2, 4))"),
     "a 16-bit mask that reaches 1": (U85_16, "x = real(9); m = booleans(9); y = m.float() * x"),
     "an exact 48-bit result, read by MAXIMUM": (U85_16, "x = real(1, 4, 4, 3, 4); y = F.adaptive_max_pool3d(x, (7, 7, 7))"),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tosaic.ir import DType, Node, Precision, Quant, TensorType
-from tosaic.ops import Clamp, Conv, Gather, Masked, Table, preserves_scale
+from tosaic.ops import Clamp, Conv, Gather, Masked, Sum, Table, preserves_scale
 from tosaic.quantize.channels import Channels
 from tosaic.quantize.groups import Group, is_real, real_operands
 from tosaic.quantize.statistics import Statistics
@@ -20,6 +20,8 @@ _CLIP_COST = 3.0
 """Clipping errs the same way in neighbouring values, so it costs this many times its square."""
 _TAIL = 12
 """How many of the largest values show how fast a tail falls away."""
+_CLUSTER = 3
+"""How many of a tail's values each of its samples holds. A layer's outputs give under 2."""
 _MOST_CLIPPED = (5e-4, 5e-3)
 """The share of the values on each side: of most tensors, and of those that only tables read."""
 _HIGH_STEP = 0.5
@@ -35,6 +37,8 @@ _FLOOR_HEADROOM = 1.25
 _FEWEST_FOR_A_DEVIATION = 32
 """With so many samples, a standard deviation is known to about an eighth."""
 _KNOTS, _KNOT_SPACING = 513, 128
+_LEAST_SUM = 2.0**-14
+"""Of the largest that a sum can be. Where its terms cancel, a finer scale overflows RESCALE."""
 _HEADROOM = 2.0
 """At 16 bits, a bit is better spent on values larger than any seen."""
 
@@ -64,9 +68,10 @@ class Ranges:
     ) -> TensorType:
         """One type for all of `exits`. With `off_zero`, its range may leave out zero."""
         ranges = [self._observed(node, dtype, equalization) for node in exits]
-        low, high = _hull([*ranges, *self._required(self._groups[exits[0]])])
+        required = list(self._required(self._groups[exits[0]]))
+        low, high = _hull(ranges + required)
         if equalization.keys().isdisjoint(exits) and (lattice := self._lattice(tuple(exits))):
-            seen = _hull([(0.0, 0.0), *(self._observers[node].range for node in exits)])
+            seen = _hull([(0.0, 0.0), *required, *(self._observers[node].range for node in exits)])
             for bounds in (_hull([seen, (low, high)]), seen):
                 # For `_rounded_scale`; the far end is still within a step.
                 slack = 1 + 0.1 / dtype.max
@@ -136,6 +141,9 @@ class Ranges:
                 end = max(end, _LEAST_KEPT * top[0].item())
             if best < _TAIL:
                 end = max(end, _extrapolated(top, length, rounding * width))
+                if observer.peaks is not None and tail is (observer.lows, observer.highs)[sign > 0]:
+                    peaks = observer.peaks[int(sign > 0)] - sign * centre
+                    end = max(end, _by_samples(peaks, top, rounding * width))
                 # Nothing after an output dilutes its clipping, so its tail gets a second model.
                 source = self._groups[node].sources[0]
                 if isinstance(source.op, Conv) and observer.moments is not None:
@@ -160,6 +168,9 @@ class Ranges:
                 yield _hull(self._observers[x].range for x in group.exits)
             elif isinstance(node.op, Gather) and node.inputs[0].value is not None:
                 yield self._possible[node]  # Calibration meets few of an embedding's rows.
+            elif isinstance(node.op, Sum) and (x := node.inputs[0]) in self._observers:
+                most = node.op.gain * x.size / node.size * max(map(abs, self._padded(x)))
+                yield 0.0, _LEAST_SUM * most
 
     def _padded(self, node: Node) -> Range:
         """A range with headroom, which a tensor is unlikely ever to leave."""
@@ -271,6 +282,13 @@ def _extrapolated_exponentially(top: Tensor, length: int, budget: float) -> floa
     if decay <= 0 or budget <= 0:
         return 0.0
     return top[count].item() + decay * math.log(count * decay / budget)
+
+
+def _by_samples(peaks: Tensor, top: Tensor, budget: float) -> float:
+    """Likewise, from each sample's largest value, where a sample's large values come together."""
+    first = peaks[: _TAIL // 2]
+    together = (top >= first[-1]).sum().item() / len(first)
+    return _extrapolated(peaks, _TAIL, budget / together) if together > _CLUSTER else 0.0
 
 
 def _by_elements(moments: Tensor, sign: int, centre: float, least: float, budget: float) -> float:

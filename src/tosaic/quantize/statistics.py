@@ -23,6 +23,7 @@ _BATCH_VALUES = 1 << 14
 """Small tensors wait until there are this many values, since each reduction has a fixed cost."""
 _SUBSAMPLE = 509
 _SMALL = 1 << 12
+_PEAKS = 32
 _RESTARTS = 32
 """So many calls are also run from the initial state, since a start is unlike the rest."""
 
@@ -44,6 +45,8 @@ class Observer:
         """A few ordinary values."""
         self.moments = torch.zeros(3, node.size) if is_output and node.size <= _SMALL else None
         """For each element of a small output: its count, its sum and the sum of its squares."""
+        self.peaks = torch.empty(2, 0) if node.size <= _SMALL else None
+        """Of a small tensor: the furthest of its calls' minima, negated, and of their maxima."""
         self._bins = min(max(_TAIL_VALUES // self.depth, 16), 1024)
         self._waiting: list[Tensor] = []
         self._range: tuple[float, float] | None = None
@@ -64,6 +67,10 @@ class Observer:
         if energy == math.inf:  # An infinity sets no range: it saturates.
             x = x.nan_to_num(math.nan, 0, 0)
             energy = x.double().square().sum().item()
+        if self.peaks is not None:
+            low, high = x.view(len(self._waiting), -1).aminmax(dim=1)
+            peaks = torch.cat([self.peaks, torch.stack([-low, high])], 1)
+            self.peaks = peaks.topk(min(_PEAKS, peaks.shape[1])).values
         if not self.rows:
             self.subsample = x.flatten()[:: x.numel() // _SUBSAMPLE | 1].clone()
         self._range = None
