@@ -19,6 +19,8 @@ from tosaic.targets.ethos_u import limits
 
 FLOAT_ERROR = 2.0**-17
 """Of an operator's terms: 64 roundings of float32, for PyTorch and for the graph together."""
+_FOLDING_ERROR = 2.0**-21
+"""Of a constant's largest element. A small element may be a folded sum of terms that large."""
 _MULTIPLIER_ERROR = {8: 2.0**-29, 16: 2.0**-14, 32: 2.0**-29}
 """RESCALE's multiplier has 31 bits, but 15 after the 48-bit sums of 16-bit operands."""
 _ADDER_UNIT = {8: 2.0**-19, 16: 2.0**-13, 32: 0.0}
@@ -73,7 +75,7 @@ def enclose(graph, inputs, rounding, means=None):
             values[node] = Interval.of(node.value)
             if rounding is Rounding.FLOAT and node.dtype is DType.FLOAT32 and node.size > 1:
                 largest = node.value.nan_to_num(0, 0, 0).abs().max()
-                values[node] = values[node].widened(largest * 2**-21)  # It may be a folded sum.
+                values[node] = values[node].widened(largest * _FOLDING_ERROR)
             continue
         if not node.inputs:
             exact = (
@@ -216,7 +218,10 @@ def _terms(node, result, operands):
 
 
 def _float_error(node, result, operands):
-    return FLOAT_ERROR * _terms(node, result, operands) if node.dtype is DType.FLOAT32 else 0.0
+    if node.dtype is not DType.FLOAT32:
+        return 0.0
+    folded = node.op.bias.abs().max() if isinstance(node.op, ops.Conv) else 0.0
+    return FLOAT_ERROR * _terms(node, result, operands) + _FOLDING_ERROR * folded
 
 
 def _lowered(node, operands):
