@@ -37,7 +37,8 @@ def compile_imported(
     module = dump("simplified", simplify(module, options.target.floating))
     if options.cpu:
         module = dump("placed", place(module, backend, options))
-    module, layouts = lay_out(module, {name: each.layout for name, each in ports.items()})
+    requests = {name: each.layout for name, each in ports.items()}
+    module, layouts = lay_out(module, requests, backend.legalization.permuting)
     module = legalize(dump("laid-out", absorb_moves(module)), backend.legalization)
     module = dump("legalised", drop_unstorable_scales(module))
 

@@ -59,6 +59,8 @@ class Legalization:
     """These rewrite the permutes that layout leaves."""
     can_pad: Callable[[int, int], bool] = lambda amount, dilation: True
     """Whether a convolution of some dilation can have so much padding of its own."""
+    permuting: Sequence[Rule] = ()
+    """Those of `rules` that put in a permute, which another order of a port may undo."""
 
 
 @rewrite(Resize)

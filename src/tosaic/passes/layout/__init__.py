@@ -12,7 +12,18 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from tosaic.compatibility import as_first_release
-from tosaic.ir import Graph, Input, Module, Node, Shape, derived_from, inverse, unsupported
+from tosaic.ir import (
+    Graph,
+    Input,
+    Module,
+    Node,
+    Rule,
+    Shape,
+    derived_from,
+    inverse,
+    rewrite_graph,
+    unsupported,
+)
 from tosaic.ops import (
     AlongAxis,
     Concat,
@@ -55,11 +66,12 @@ class Layout:
 
 
 def lay_out(
-    module: Module, requests: Mapping[str, LayoutRequest]
+    module: Module, requests: Mapping[str, LayoutRequest], permuting: Sequence[Rule] = ()
 ) -> tuple[Module, dict[str, Layout]]:
     """Lays out every function, with channels last in each input that may have them so and gains.
 
     State never leaves the device, so it always may. Each slot has one order in all functions.
+    `permuting` are later rules that put in permutes of their own, which the choice must count.
     """
     ranks: dict[Hashable, int] = {
         (name, i): x.rank
@@ -70,7 +82,7 @@ def lay_out(
     ranks |= {slot: initial.dim() for slot, initial in module.state.items()}
     free = [port for port, rank in ranks.items() if rank > 2]
 
-    def attempt(last: set[Hashable]) -> tuple[Module, dict[str, Layout]]:
+    def attempt(module: Module, last: set[Hashable]) -> tuple[Module, dict[str, Layout]]:
         slots = {slot: _order(x.dim(), slot in last) for slot, x in module.state.items()}
         functions, layouts = {}, {}
         for name, graph in module.functions.items():
@@ -90,11 +102,14 @@ def lay_out(
         return Module(functions, state), layouts
 
     last = {port for port in free if ranks[port] > 3}
-    best = attempt(last)
+    rules = permuting if free and not as_first_release() else ()
+    later = module.map(lambda graph: rewrite_graph(graph, rules)) if rules else module
+    best = attempt(later, last)
     for ports in _trials(module, free):
-        if (moved := _moved(best[0])) and _moved((other := attempt(last ^ ports))[0]) < moved:
+        moved = _moved(best[0])
+        if any(moved) and _moved((other := attempt(later, last ^ ports))[0]) < moved:
             best, last = other, last ^ ports
-    return best
+    return best if later is module else attempt(module, last)
 
 
 def _trials(module: Module, free: Sequence[Hashable]) -> list[set[Hashable]]:
@@ -146,8 +161,13 @@ def to_model(x: Tensor, shape: Shape, order: Order) -> Tensor:
     return x.reshape([shape[axis] for axis in order]).permute(inverse(order))
 
 
-def _moved(module: Module) -> int:
-    return sum(node.size for node in module.graph.nodes if isinstance(node.op, Permute))
+def _moved(module: Module) -> tuple[int, int]:
+    """By the functions that read state, which are called over and over, and then by the rest."""
+    moved = {True: 0, False: 0}
+    for graph in module.functions.values():
+        repeated = bool(graph.reads) and not as_first_release()
+        moved[repeated] += sum(x.size for x in graph.nodes if isinstance(x.op, Permute))
+    return moved[True], moved[False]
 
 
 def _orders(y: Node, free: bool) -> list[Order]:

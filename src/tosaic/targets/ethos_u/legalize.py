@@ -162,4 +162,4 @@ def legalization(npu: EthosU) -> Legalization:
         *integer_rules(argmax if u55 else math.inf),
         *(_WITHOUT_U85 if u55 else []),
     ]
-    return Legalization(False, rules, transposes.rules(npu), limits.pads)
+    return Legalization(False, rules, transposes.rules(npu), limits.pads, [read_rows_of_both])
