@@ -368,6 +368,7 @@ def test_splitting_outputs_leaves_complex_numbers_whole():
     [
         (torch.tensor(-2e4), lambda x: x.flatten(1).amax(1)),
         (torch.tensor([-2e4, 0, -1.5e4, 5]), lambda x: x.amax(1)),
+        (torch.tensor([-2e4, -1.9e4, -2.1e4, -1.8e4]), lambda x: x.amax(2)),
     ],
 )
 def test_a_large_offset_is_no_mask(offset, reduce):

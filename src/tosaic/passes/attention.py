@@ -75,10 +75,11 @@ def _split_mask(x: Node, axes: Sequence[int], depth: int = 8) -> tuple[Node, Nod
 
 
 def _is_offset(term: Node, axes: Sequence[int]) -> bool:
-    """Whether a term of a sum moves all that compete alike, and so hides none of them."""
+    """Whether a term of a sum moves all that compete nearly alike, and so hides none of them."""
     if term.value is None or as_first_release():
         return False
-    return all(term.shape[axis] == 1 for axis in axes) and bool(term.value.min() > _ABSORBING)
+    spread = term.value.amax(tuple(axes)) - term.value.amin(tuple(axes))
+    return bool(spread.max() < -_HIDING / 2 and term.value.min() > _ABSORBING)
 
 
 @rewrite(Softmax, LogSoftmax, ReduceMax, ArgMax)
