@@ -286,6 +286,8 @@ def _extrapolated_exponentially(top: Tensor, length: int, budget: float) -> floa
 
 def _by_samples(peaks: Tensor, top: Tensor, budget: float) -> float:
     """Likewise, from each sample's largest value, where a sample's large values come together."""
+    if len(peaks) < _TAIL:  # Many values pass the weakest of a few samples' peaks by chance.
+        return 0.0
     first = peaks[: _TAIL // 2]
     together = (top >= first[-1]).sum().item() / len(first)
     return _extrapolated(peaks, _TAIL, budget / together) if together > _CLUSTER else 0.0
